@@ -1,0 +1,3 @@
+from pico_ray.cli import main
+
+main()

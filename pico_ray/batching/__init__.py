@@ -1,0 +1,1 @@
+"""From records to batches: tokens, the stream, artificial instances and cached states."""

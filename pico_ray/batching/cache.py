@@ -1,0 +1,100 @@
+"""The frozen layers' output, computed once and kept on disk for every epoch, trial and later run."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import torch
+from filelock import FileLock, Timeout
+from numpy.typing import NDArray
+
+from pico_ray.batching.examples import Example, inference_batches
+from pico_ray.console import progress
+from pico_ray.model.network import Network
+from pico_ray.paths import cache_folder, replacing
+
+_PIECE_TOKENS = 32_768
+
+
+class StateCache:
+    def __init__(self, network: Network) -> None:
+        self._network, self._folder = network, cache_folder() / "states"
+        self._limit = self._room = network.config.cache_gigabytes * 1e9
+        self._states: dict[bytes, NDArray[np.float16]] = {}
+
+    def attach(self, examples: Sequence[Example]) -> None:
+        """Give examples their `states`, mapped from disk. Those beyond the size limit are encoded at each use."""
+        if not self._network.encoder.has_frozen_part:
+            return
+        self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+        pieces = self._pieces({key: example for example in examples if (key := _key(example)) not in self._states})
+        done = 0
+        with progress("Encoding", sum(map(len, pieces.values())), "texts") as update:
+            # Trials that start together divide the work: each first takes the pieces that no other is busy with.
+            for wait in (False, True):
+                for path in list(pieces):
+                    try:
+                        with FileLock(self._folder / f".lock-{path.name[:2]}").acquire(blocking=wait):
+                            self._load(path, pieces[path])
+                    except Timeout:
+                        continue
+                    update(done := done + len(pieces.pop(path)))
+        self.recall(examples)
+
+    def recall(self, examples: Sequence[Example]) -> None:
+        """As `attach`, but only for texts that it has been given before."""
+        for example in examples:
+            example.states = self._states.get(_key(example))
+
+    @cached_property
+    def _weights(self) -> bytes:
+        return f"{self._network.bf16} {self._network.encoder.frozen_identity()}".encode()
+
+    def _pieces(self, examples: dict[bytes, Example]) -> dict[Path, dict[bytes, Example]]:
+        """Groups of examples, each under a name that hashes the weights and the tokens, whatever their order."""
+        groups: list[dict[bytes, Example]] = []
+        tokens = _PIECE_TOKENS
+        for key in sorted(examples, key=lambda key: (len(key), key)):
+            size = 2 * self._network.encoder.width * len(examples[key].ids)
+            if size > self._room:
+                break
+            if tokens >= _PIECE_TOKENS:
+                groups.append({})
+                tokens = 0
+            groups[-1][key] = examples[key]
+            tokens += len(examples[key].ids)
+            self._room -= size
+        names = (hashlib.sha256(self._weights + b"".join(group)).hexdigest()[:32] for group in groups)
+        return {self._folder / f"{name}.npy": group for name, group in zip(names, groups, strict=True)}
+
+    def _load(self, path: Path, piece: dict[bytes, Example]) -> None:
+        network = self._network
+        try:
+            os.utime(path)
+            states = np.load(path, mmap_mode="r")
+        except FileNotFoundError:
+            with torch.no_grad(), network.autocast():
+                batches = inference_batches(piece.values(), network.device)
+                computed = torch.cat([network.encoder.frozen(batch).half().cpu() for batch in batches])
+            with replacing(path) as temporary:
+                np.save(temporary, computed.numpy())
+            states = np.load(path, mmap_mode="r")
+            self._evict()
+        ends = np.cumsum([len(example.ids) for example in piece.values()])
+        self._states.update(zip(piece, np.split(np.asarray(states), ends[:-1]), strict=True))
+
+    def _evict(self) -> None:
+        """Delete the least recently used pieces. A process that has one mapped can still read it."""
+        room = self._limit
+        with FileLock(self._folder / ".lock-evict"):
+            files = [(path.stat(), path) for path in self._folder.glob("*.npy")]
+            for stat, path in sorted(files, key=lambda file: -file[0].st_mtime):
+                if (room := room - stat.st_size) < 0:
+                    path.unlink()
+
+
+def _key(example: Example) -> bytes:
+    return repr(example.lengths).encode() + example.ids.tobytes()

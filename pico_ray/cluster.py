@@ -1,0 +1,147 @@
+"""Joining a Ray cluster or starting a private one, and finding out what it can give."""
+
+import contextlib
+import logging
+import os
+import signal
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pico_ray.config import Config
+from pico_ray.console import say
+from pico_ray.errors import UserError
+
+_PRIVATE_RAY = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this is what keeps Ray on loopback on Linux too.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+
+
+def is_given() -> bool:
+    return os.environ.get("RAY_ADDRESS", "") not in ("", "local")
+
+
+@contextlib.contextmanager
+def connect(workers: int | None = None) -> Iterator[None]:
+    """Use the cluster that RAY_ADDRESS names, as it does in a job, or else a private Ray that ends with the block."""
+    private = not is_given()
+    if private:
+        os.environ.update(_PRIVATE_RAY)
+    import ray
+    import ray.data
+
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    with contextlib.ExitStack() as stack:
+        if not ray.is_initialized():
+            if private:
+                _start_private(
+                    Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))), workers
+                )
+            else:
+                try:
+                    ray.init(logging_level=logging.WARNING)
+                except ConnectionError:
+                    raise UserError(f"No Ray cluster answers at RAY_ADDRESS={os.environ['RAY_ADDRESS']}.") from None
+            stack.callback(ray.shutdown)
+            signal.signal(signal.SIGTERM, on_terminate)
+        context = ray.data.DataContext.get_current()
+        context.enable_progress_bars = False
+        context.execution_options.preserve_order = True
+        yield
+
+
+def _start_private(home: Path, workers: int | None) -> None:
+    import ray
+    from ray._private import ray_constants
+    from ray._private.utils import get_num_cpus
+
+    # Ray reads this once, at import, and the calling program may have imported it already.
+    ray_constants.ENABLE_RAY_CLUSTER = False
+    # Without this file in its home, a head asks three cloud metadata addresses which cloud it is on. It must not be
+    # in the real home, where Tune would take it for an autoscaling cluster. So the daemons alone get another home.
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    real_home, cores = str(Path.home()), int(get_num_cpus())
+    os.environ["HOME"] = str(home)
+    os.environ.setdefault("RAY_AUTH_TOKEN", os.urandom(32).hex())
+    try:
+        ray.init(
+            "local",
+            num_cpus=max(cores, min(workers or 0, 2 * cores)),
+            include_dashboard=False,
+            logging_level=logging.WARNING,
+            runtime_env={"env_vars": {"HOME": real_home}},
+        )
+    finally:
+        os.environ["HOME"] = real_home
+
+
+@contextlib.contextmanager
+def user_errors() -> Iterator[None]:
+    """Dig a UserError that was raised in another process out of Ray's wrappers."""
+    try:
+        yield
+    except Exception as error:
+        pending: list[Any] = [error]
+        while pending:
+            if type(cause := pending.pop()) is UserError:
+                raise cause from None
+            inner = [getattr(cause, "cause", None) or cause.__cause__, *getattr(cause, "worker_failures", {}).values()]
+            pending += filter(None, inner)
+        raise
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How many workers or trials run at once, and what each gets."""
+
+    count: int
+    cpus: float
+    gpus: float
+
+    @property
+    def threads(self) -> int:
+        return max(1, int(self.cpus))
+
+
+def plan(config: Config, wanted: int | None, useful: int | None = None) -> Plan:
+    """Place `wanted` workers, or with None as many as fit, up to `useful`. Refuse what the cluster could never give."""
+    nodes = _possible_nodes()
+    gpu = config.device == "cuda" or (config.device == "auto" and any(node.get("GPU") for node, _ in nodes))
+
+    def slots(node: dict[str, float]) -> int:
+        on_gpus = int(node.get("GPU", 0)) * int(1 / config.gpus_per_worker + 1e-9)
+        return min(int(node.get("CPU", 0)), on_gpus) if gpu else int(node.get("CPU", 0))
+
+    most = sum(slots(node) * count for node, count in nodes)
+    count = wanted or min(most, useful or most)
+    if not 0 < count <= most:
+        cpus, gpus = (sum(node.get(kind, 0) * number for node, number in nodes) for kind in ("CPU", "GPU"))
+        need = f"a CPU and {config.gpus_per_worker:g} GPU" if gpu else "a CPU"
+        raise UserError(
+            f"{count or 1} worker(s) need {need} each, but Ray can give at most {cpus:g} CPUs and {gpus:g} GPUs."
+        )
+    usable = [(node, number) for node, number in nodes if slots(node)]
+    per_node = -(-count // sum(number for _, number in usable))
+    if gpu or len({slots(node) for node, _ in usable}) > 1:
+        share = min(node["CPU"] / slots(node) for node, _ in usable)
+    else:
+        share = usable[0][0]["CPU"] / per_node
+    say(f"Using {count} worker(s) on {'GPUs' if gpu else 'CPUs'}.")
+    return Plan(count, share, config.gpus_per_worker * gpu)
+
+
+def _possible_nodes() -> list[tuple[dict[str, float], int]]:
+    """The resources of each kind of node, and how many there can be, counting those that an autoscaler may add."""
+    import ray
+    from ray._private.state import state
+
+    present = [(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
+    groups = getattr(state.get_cluster_config(), "node_group_configs", ())
+    possible = [(dict(group.resources), group.max_count if group.max_count >= 0 else 10_000) for group in groups]
+    return max(present, possible, key=lambda nodes: sum(node.get("CPU", 0) * count for node, count in nodes))

@@ -1,0 +1,168 @@
+"""Every setting of a training run: defaults, then a YAML file, then the command line."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from pico_ray.errors import UserError
+
+CPU_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+GPU_ENCODER = "microsoft/BiomedNLP-BiomedBERT-base-uncased-abstract-fulltext"
+FOLDS = 5
+
+Stage = Literal["pretrain", "finetune"]
+Strategy = Literal["none", "li", "lis", "lisa", "lisaas"]
+Rate = Annotated[float, Field(ge=0, lt=1)]
+Share = Annotated[float, Field(gt=0, lt=1)]
+Count = Annotated[int, Field(ge=1)]
+Amount = Annotated[float, Field(ge=0)]
+
+
+class Config(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    encoder: str | None = None
+    """A Hugging Face name, or a folder such as a tagger. Unset: BiomedBERT on a GPU, all-MiniLM-L6-v2 on a CPU."""
+    head: Literal["label", "paper", "dense", "cnn"] = "label"
+    """`label` reads the labels' names; `paper` is the paper's model; `dense` and `cnn` are its baselines."""
+    ranker: bool = True
+    """Fit the second stage. Only the `label` head has one."""
+    trainable_layers: Annotated[int, Field(ge=0)] | Literal["all"] = 0
+    """How many of the encoder's top layers learn. `all`, or the encoder's depth, trains the embeddings too."""
+    window: Annotated[int, Field(ge=8)] = 512
+    """Most tokens that the encoder reads at once, up to its own limit. A longer text is read in several windows."""
+    dropout: Rate = 0.3
+    """One rate for every dropout layer of encoder and heads, except attention's. Frozen layers have none."""
+    attention_dropout: Rate = 0.0
+    """Dropout on attention weights. Above 0 it forces a slower attention."""
+
+    strategy: Strategy = "none"
+    """How artificial instances are made from label names."""
+    noise_fraction: Amount = 0.0
+    """Length of the noise added to an artificial instance's vector, as a fraction of that vector's length."""
+    threshold: Annotated[float, Field(ge=0, le=1)] | None = None
+    """A concept is reported when its score reaches this. Unset: the best on validation."""
+
+    epochs: Count = 8
+    """Passes over the real records."""
+    batch_size: Count = 32
+    """Records per update, over all workers together."""
+    learning_rate: Amount = 1e-4
+    """Peak rate of the encoder."""
+    head_learning_rate: Amount = 1e-2
+    """Peak rate of the head."""
+    weight_decay: Amount = 0.01
+    """AdamW's decay, for matrices only."""
+    warmup_fraction: Rate = 0.05
+    """Share of the run in which the rates rise. They then fall linearly to 0."""
+    patience: Count = 5
+    """Stop after this many validations without gain. Those in the artificial half do not count."""
+    validation_fraction: Share = 0.2
+    """Share of the training data that is held out."""
+    validation_limit: Count = 5000
+    """Most records that are held out."""
+    validate_every: Count | None = None
+    """Real batches between validations, which also follow every epoch. Each new best is checkpointed."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Decides the split, the order of batches, initial weights, dropout and noise."""
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` uses GPUs where the machine or the cluster has any."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """`auto` computes in bf16 where the hardware does so natively. Weights stay in fp32."""
+    workers: Count | None = None
+    """DeepSpeed workers, or trials at a time in a sweep. Unset: one process, or in a sweep as many as fit."""
+    gpus_per_worker: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Below 1, workers or trials share a GPU."""
+    zero_stage: Annotated[int, Field(ge=0, le=3)] = 1
+    """DeepSpeed's ZeRO stage."""
+    accumulation: Count = 1
+    """Each worker splits its share of a batch into this many passes. It saves memory and leaves the update alone."""
+    cache_gigabytes: Amount = 10.0
+    """Disk space for the frozen layers' output. 0 turns that cache off."""
+    experiment: str = "pico-ray"
+    """Name of the MLflow experiment."""
+
+    @property
+    def ranked(self) -> bool:
+        return self.ranker and self.head == "label"
+
+    @property
+    def members(self) -> int:
+        """Copies of the head. The ranker can learn from all folds only if no encoder has learnt from them."""
+        return FOLDS if self.ranked and self.trainable_layers == 0 else 1
+
+    def with_encoder(self, gpu: bool) -> "Config":
+        """This config with a definite encoder, which a process in another working folder can also find."""
+        name = self.encoder or (GPU_ENCODER if gpu else CPU_ENCODER)
+        folder = Path(name).expanduser()
+        return self.model_copy(update={"encoder": str(folder.resolve()) if folder.is_dir() else name})
+
+
+_PAPER_DEFAULTS = {
+    "trainable_layers": "all",
+    "epochs": 10,
+    "batch_size": 16,
+    "dropout": 0.1,
+    "head_learning_rate": 3e-3,
+}
+_PRETRAIN_DEFAULTS = {
+    "trainable_layers": "all",
+    "epochs": 1,
+    "validation_fraction": 0.02,
+    "validate_every": 500,
+    "dropout": 0.0,
+}
+
+
+def build_config(stage: Stage, settings: Mapping[str, Any]) -> Config:
+    """Lay `settings` over the defaults, which depend on the stage and the head."""
+    check_names(settings, Config.model_fields, "setting")
+    defaults = {
+        **(_PAPER_DEFAULTS if settings.get("head", "label") != "label" else {}),
+        **({"learning_rate": 1e-3} if settings.get("head") == "cnn" else {}),
+        **(_PRETRAIN_DEFAULTS if stage == "pretrain" else {}),
+    }
+    try:
+        config = Config.model_validate({**defaults, **settings})
+    except ValidationError as error:
+        key = error.errors()[0]["loc"][0]
+        reasons = " or ".join(e["msg"].removeprefix("Input ") for e in error.errors() if e["loc"][0] == key)
+        raise UserError(f"The setting {key} is {settings[str(key)]!r}, but {reasons}.") from None
+    if config.noise_fraction and config.strategy == "none":
+        raise UserError("noise_fraction applies to artificial instances only, so it needs a strategy such as lisaas.")
+    return config
+
+
+def check_names(names: Iterable[Any], known: Iterable[str], kind: str) -> None:
+    known = list(known)
+    for name in names:
+        if name not in known:
+            nearest = difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0)[0]
+            raise UserError(f"There is no {kind} '{name}'; did you mean '{nearest}'?")
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.safe_load(path.read_bytes()) or {}
+    except yaml.YAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if getattr(error, "problem_mark", None) else ""  # type: ignore[attr-defined]
+        raise UserError(f"{path}{line}: this is not valid YAML ({getattr(error, 'problem', 'not text')}).") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold 'key: value' lines.")
+    return content
+
+
+def gather_settings(file: Path | None, assignments: Iterable[str] | None, **options: Any) -> dict[str, Any]:
+    """What the user asked for: the file, then `--set`, then the options that have a flag of their own."""
+    settings = read_yaml(file) if file else {}
+    for assignment in assignments or ():
+        key, equals, value = (part.strip() for part in assignment.partition("="))
+        if not equals:
+            raise UserError(f"--set takes key=value, such as dropout=0.2, not '{assignment}'.")
+        settings[key] = None if value == "null" else value
+    return settings | {key: value for key, value in options.items() if value is not None}

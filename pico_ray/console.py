@@ -1,0 +1,81 @@
+"""What people see: messages and progress on the terminal, and everything else in a log file."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TextIO
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+_SECONDS_BETWEEN_LINES = 15
+_terminal: TextIO | None = None
+_bar: Progress | None = None
+
+
+def say(message: str) -> None:
+    if _bar:
+        _bar.console.print(message, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    else:
+        print(message, file=_terminal or sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def noise_to(log: Path) -> Iterator[None]:
+    """Send what libraries print, from C and child processes too, to `log`. `say` and `progress` still show."""
+    global _terminal
+
+    def point(targets: list[int]) -> None:
+        for number, stream in enumerate((sys.stdout, sys.stderr)):
+            stream.flush()
+            os.dup2(targets[number], number + 1)
+
+    log.parent.mkdir(parents=True, exist_ok=True)
+    with log.open("ab") as file, open(os.dup(1), "wb") as output, open(os.dup(2), "w", errors="replace") as _terminal:
+        point([file.fileno(), file.fileno()])
+        try:
+            yield
+        finally:
+            point([output.fileno(), _terminal.fileno()])
+            _terminal = None
+
+
+@contextlib.contextmanager
+def progress(title: str, total: int | None, unit: str) -> Iterator[Callable[[int], None]]:
+    """Yield a function that takes the number done so far. Without a terminal, it prints a line now and then."""
+    global _bar
+    console, outer = Console(file=_terminal or sys.stderr), _bar
+    columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TextColumn("{task.fields[status]}"))
+    bar = outer or Progress(*columns, console=console, redirect_stdout=False, redirect_stderr=False, transient=True)
+    task = bar.add_task(title, total=total, status="")
+    printed = time.monotonic()
+    first: tuple[float, int] | None = None
+
+    def update(done: int) -> None:
+        nonlocal printed, first
+        # The rate counts from the first update, because what comes before it is mostly start-up.
+        now = time.monotonic()
+        first = first or (now, done)
+        rate = (done - first[1]) / max(now - first[0], 1e-9)
+        status = f"{rate:,.3g} {unit}/s" if rate < 100 else f"{rate:,.0f} {unit}/s"
+        status += f", {duration((total - done) / rate)} left" if total and rate else ""
+        bar.update(task, completed=done, status=status if rate else "")
+        if rate and not console.is_terminal and now - printed > _SECONDS_BETWEEN_LINES:
+            printed = now
+            say(f"{title}: {done:,}{f' of {total:,}' if total else ''} {unit}, {status}")
+
+    with bar if console.is_terminal and not outer else contextlib.nullcontext():
+        _bar = bar if console.is_terminal else None
+        try:
+            yield update
+        finally:
+            bar.remove_task(task)
+            _bar = outer
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"

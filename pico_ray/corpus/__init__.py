@@ -1,0 +1,1 @@
+"""Corpora too large for memory, processed with Ray Data."""

@@ -1,0 +1,1 @@
+"""Encoders and heads, in plain torch."""

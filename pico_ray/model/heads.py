@@ -1,0 +1,87 @@
+"""Concept heads. Each turns the encoder's vectors into logits of [members, records, outputs]."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from pico_ray.batching.examples import Batch
+from pico_ray.config import Config
+from pico_ray.model.layers import dropout
+
+
+def add_noise(vectors: Tensor, fraction: float) -> Tensor:
+    """Move each vector in a Gaussian direction, by `fraction` of its own length."""
+    if not fraction:
+        return vectors
+    return vectors + fraction * vectors.norm(dim=-1, keepdim=True).detach() * F.normalize(
+        torch.randn_like(vectors), dim=-1
+    )
+
+
+class PaperHead(nn.Module):
+    """The paper's model, with one hidden layer for all aspects, and its baselines."""
+
+    first_only = True
+    adam_epsilon = 1e-8
+
+    def __init__(self, width: int, sizes: list[int], config: Config) -> None:
+        super().__init__()
+        hidden = 768 if config.head == "cnn" else width
+        self.dropout = config.dropout
+        self.norm = nn.LayerNorm(width) if config.head == "paper" or config.noise_fraction else nn.Identity()
+        self.hidden = nn.ModuleList(nn.Linear(width, hidden) for _ in (sizes if config.head == "dense" else [0]))
+        self.outputs = nn.ModuleList(nn.Linear(hidden, size, bias=False) for size in sizes)
+        self.bias = nn.Parameter(torch.zeros(1, 1, sum(sizes)))
+
+    def forward(self, states: Tensor, batch: Batch, noise: float) -> Tensor:
+        vectors = self.norm(add_noise(batch.windows_by_record.mean(states), noise))
+        vectors = dropout(vectors, self.dropout, self.training)
+        hidden = [dropout(layer(vectors).relu(), self.dropout, self.training) for layer in self.hidden]
+        logits = [output(hidden[number % len(hidden)]) for number, output in enumerate(self.outputs)]
+        return torch.cat(logits, 1) + self.bias
+
+
+class LabelHead(nn.Module):
+    """Pools the tokens with attention per aspect, and compares the result with each label's encoded name.
+
+    Its members are independent copies that train side by side, each blind to one fold of the records.
+    """
+
+    first_only = False
+    # Far above the gradient of a label that is absent from a batch. Adam would otherwise scale that gradient up,
+    # and drive a rare label's vector away from its name.
+    adam_epsilon = 1e-2
+    names: Tensor
+
+    def __init__(self, width: int, sizes: list[int], config: Config) -> None:
+        super().__init__()
+        members = config.members
+        self.sizes, self.dropout, pools, hidden = sizes, config.dropout, members * len(sizes), 256
+        self.register_buffer("names", torch.zeros(sum(sizes), width))
+        self.attention = nn.Parameter(torch.zeros(width, pools))
+        self.position = nn.Parameter(torch.zeros(pools))
+        self.gain = nn.Parameter(torch.zeros(pools, 1, width))
+        self.expand = nn.Parameter(torch.randn(pools, width, hidden) * width**-0.5)
+        self.shrink = nn.Parameter(torch.zeros(pools, hidden, width))
+        self.sharpness = nn.Parameter(torch.zeros(pools, 1, 1))
+        self.residuals = nn.ParameterList(torch.zeros(members, size, width) for size in sizes)
+        self.bias = nn.Parameter(torch.zeros(members, 1, sum(sizes)))
+
+    def set_names(self, vectors: Tensor) -> None:
+        """Take each output's encoded name, less what all names of its aspect have in common."""
+        self.names = torch.cat([part - part.mean(0) for part in vectors.split(self.sizes)])
+
+    def forward(self, states: Tensor, batch: Batch, noise: float) -> Tensor:
+        records, width = batch.tokens_by_record, states.shape[1]
+        scores = (states @ self.attention).float() + 5 * self.position * records.positions.log1p()[:, None]
+        pooled = records.mean(states, scores.clamp(-40, 40).exp())
+        pooled = dropout(F.layer_norm(add_noise(pooled, noise), (width,)), self.dropout, self.training)
+        hidden = dropout(F.gelu(pooled @ self.expand), self.dropout, self.training)
+        # The constants set how fast each part learns, and where the logits' scale starts.
+        vectors = (pooled * (1 + self.gain) + 0.3 * hidden @ self.shrink) * (3 * self.sharpness).exp() * 10 / width**0.5
+        by_aspect = vectors.unflatten(0, (-1, len(self.sizes))).unbind(1)
+        parts = zip(by_aspect, self.names.split(self.sizes), self.residuals, strict=True)
+        return (
+            torch.cat([vector @ names.T + (residual @ vector.mT).mT for vector, names, residual in parts], 2)
+            + self.bias
+        )

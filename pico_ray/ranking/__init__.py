@@ -1,0 +1,1 @@
+"""The second stage: evidence about candidate concepts, and the network that weighs it."""

@@ -1,0 +1,211 @@
+"""For each text, the few dozen concepts worth a closer look, and the evidence about each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pico_ray.batching.examples import Batch
+from pico_ray.ranking.lexicon import Lexicon, Mentions
+from pico_ray.ranking.memory import Floats, Recall, rows_of, tf_idf, word_buckets
+from pico_ray.ranking.words import Words, read_words
+from pico_ray.vocabulary import Vocabulary
+
+# A stored ranker's weights rest on these features and their order: a change needs a new tagger format.
+TEXT_FEATURES = (
+    *("mentions", "free_mentions", "first_mention", "verbatim"),
+    *("cover", "name_cover", "title_cover", "repeated_cover"),
+    *("cosine", "best_window", "title_window", "soft_window"),
+    *("name_length", "name_rarity", "text_length", "mentioned_rivals"),
+    *("better_rival", "mentioned_rival", "likely_rivals"),
+)
+LEARNT_FEATURES = (
+    *("head", "votes", "close_votes", "closest", "resemblance", "after_mentions", "after_labels"),
+    *("frequency", "mention_rate", "mention_precision", "mention_recall", "title_precision"),
+)
+"""Those that a concept without training records lacks."""
+_COMPARED = (
+    "mentions",
+    "cover",
+    "repeated_cover",
+    "cosine",
+    "best_window",
+    "title_window",
+    "head",
+    "votes",
+    "resemblance",
+)
+FEATURES = (*TEXT_FEATURES, *LEARNT_FEATURES, *(f"{name}_behind" for name in _COMPARED))
+
+_UNSEEN_CANDIDATES = 12
+_EVIDENCE_COSINE = 0.55
+
+Ints = NDArray[np.int64]
+
+
+class Candidates(NamedTuple):
+    """Arrays with a row per (text, concept) pair."""
+
+    records: Ints
+    concepts: Ints
+    features: Floats
+    evidence: Ints
+
+    @staticmethod
+    def joined(parts: Sequence["Candidates"]) -> "Candidates":
+        return Candidates(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+@dataclass
+class Finder:
+    vocabulary: Vocabulary
+    vectors: Tensor
+    """Each concept's encoded name, centred and of unit length."""
+    aspects: Ints
+    """Each concept's aspect, as a number."""
+    lexicon: Lexicon
+    rarity: Floats
+    recall: Recall
+    per_aspect: int
+    trained: NDArray[np.bool_]
+    """The outputs that may be candidates. While the ranker is fitted, those that only the held-out fold has are not."""
+    with_unseen: bool = True
+
+    def __post_init__(self) -> None:
+        unseen = np.arange(len(self.aspects)) >= len(self.trained)
+        self._seen = np.pad(self.trained, (0, unseen.sum()))
+        kinds = ((self._seen, self.per_aspect), (unseen & self.with_unseen, _UNSEEN_CANDIDATES))
+        self._pools = [
+            (np.flatnonzero(kind & (self.aspects == aspect)), size)
+            for aspect in np.unique(self.aspects)
+            for kind, size in kinds
+        ]
+
+    def find(self, texts: Sequence[str], batch: Batch, states: Tensor, logits: Tensor) -> Candidates:
+        outputs = logits.shape[1]
+        words = [read_words(text) for text in texts]
+        mentions = [self.lexicon.mentions(each) for each in words]
+        weights = tf_idf(rows_of(map(word_buckets, words), len(self.rarity)), self.rarity)
+        mentioned = rows_of((np.unique(each.concepts[self._seen[each.concepts]]) for each in mentions), outputs)
+        learnt = self.recall.evidence(weights, mentioned, logits.sigmoid().cpu().numpy())
+        learnt["head"] = logits.clamp(-15, 15).cpu().numpy()
+        self.vectors = self.vectors.to(states.device)
+        cosines = (F.normalize(batch.tokens_by_record.mean(states)) @ self.vectors.T).cpu().numpy()
+        parts = []
+        for row, tokens in enumerate(states.split(batch.tokens_by_record.lengths)):
+            own = {name: values[row] for name, values in learnt.items()} | self.recall.statistics
+            offsets = batch.examples[row].offsets
+            concepts, features, evidence = self._find(
+                texts[row], words[row], mentions[row], own, cosines[row], tokens, offsets
+            )
+            parts.append(Candidates(np.full(len(concepts), row), concepts, features, evidence))
+        return Candidates.joined(parts)
+
+    def _find(
+        self,
+        text: str,
+        words: Words,
+        mentions: Mentions,
+        learnt: dict[str, Floats],
+        cosines: Floats,
+        tokens: Tensor,
+        offsets: Any,
+    ) -> tuple[Ints, Floats, Ints]:
+        counts = self.lexicon.stem_counts(words)
+        promise = 0.6 * self.lexicon.best_cover(counts[0]) + 0.8 * cosines
+        promise[mentions.concepts] += 0.3
+        promise[: len(self.trained)] += 0.15 * np.minimum(learnt["head"], 0) + 0.7 * learnt["votes"]
+        concepts = np.concatenate(
+            [
+                pool[np.argpartition(-promise[pool], size)[:size]] if len(pool) > size else pool
+                for pool, size in self._pools
+            ]
+        )
+        seen, aspects = self._seen[concepts], self.aspects[concepts]
+
+        values: dict[str, Any] = {name: learnt[name][concepts * seen] * seen for name in LEARNT_FEATURES}
+        by_name, by_term = self.lexicon.weigh(np.array([*(counts > 0), np.log1p(counts[0])], np.float32), concepts)
+        lowered = text.lower()
+        values |= {
+            "verbatim": [
+                lowered.count(self.vocabulary.concepts[concept].name.lower()) for concept in concepts.tolist()
+            ],
+            "cover": by_term[0],
+            "name_cover": by_name[0],
+            "title_cover": by_term[1],
+            "repeated_cover": by_term[2],
+            "cosine": cosines[concepts],
+            "name_length": self.lexicon.name_lengths[concepts],
+            "name_rarity": self.lexicon.name_rarities[concepts],
+            "text_length": np.full(len(concepts), len(words.stems)),
+        }
+        vectors = self.vectors[concepts]
+        similar, near = _windows(vectors, tokens, offsets, words)
+        exact, evidence = self._mentions(concepts, mentions, words)
+        values |= similar | exact
+        evidence = np.where(evidence[:, 1:] > 0, evidence, near)
+
+        # A trained concept is compared with trained ones alone, so adding concepts leaves its score as it was.
+        group = (aspects[:, None] == aspects) & (seen | ~seen[:, None])
+        likeness = (vectors @ vectors.T).clamp(min=0).fill_diagonal_(0).cpu().numpy() * group
+        score = promise[concepts]
+        better = np.where(seen == seen[:, None], score > score[:, None], (values["mentions"] > 0) & seen)
+        values |= {
+            "mentioned_rivals": (group & seen & (values["mentions"] > 0)).sum(1),
+            "better_rival": (likeness * better).max(1, initial=0),
+            "mentioned_rival": (likeness * (values["mentions"] > 0)).max(1, initial=0),
+            "likely_rivals": (np.square(np.square(likeness)) * (seen / (1 + np.exp(-values["head"])))).sum(1),
+        }
+        compared = np.array([values[name] for name in _COMPARED], np.float32)
+        best = np.array(
+            [compared[:, seen & (aspects == a)].max(1, initial=-15) for a in range(len(self.vocabulary.aspects))]
+        )
+        behind = np.minimum(compared - best[aspects].T, 0)
+        features = np.array([*(values[name] for name in (*TEXT_FEATURES, *LEARNT_FEATURES)), *behind], np.float32)
+        return concepts, features.T, evidence
+
+    def _mentions(self, concepts: Ints, mentions: Mentions, words: Words) -> tuple[dict[str, Any], Ints]:
+        """Features of the exact mentions, and the characters of each candidate's first."""
+        found, starts, ends = (column[np.isin(mentions.concepts, concepts)] for column in mentions)
+        order = np.argsort(concepts)
+        rows = order[np.searchsorted(concepts[order], found)]
+        # A mention is free unless it is part of a longer one, as "dementia" is of "vascular dementia".
+        seen, aspects, nested = self._seen[found], self.aspects[found], np.zeros(len(found), bool)
+        for block in (slice(start, start + 256) for start in range(0, len(found), 256)):
+            inside = (
+                (starts <= starts[block, None])
+                & (ends >= ends[block, None])
+                & (ends - starts > (ends - starts)[block, None])
+            )
+            nested[block] = (inside & (aspects == aspects[block, None]) & (seen | ~seen[block, None])).any(1)
+        first, evidence = np.full(len(concepts), 1000), np.zeros((len(concepts), 2), np.int64)
+        present, firsts = np.unique(rows, return_index=True)
+        first[present] = np.minimum(starts[firsts], 1000)
+        evidence[present] = np.stack([words.ranges[starts[firsts], 0], words.ranges[ends[firsts] - 1, 1]], 1)
+        counts = {"mentions": rows, "free_mentions": rows[~nested]}
+        return {name: np.bincount(kept, minlength=len(concepts)) for name, kept in counts.items()} | {
+            "first_mention": first
+        }, evidence
+
+
+def _windows(vectors: Tensor, tokens: Tensor, offsets: NDArray[np.int32], words: Words) -> tuple[dict[str, Any], Ints]:
+    """How well each name matches runs of three tokens, and the words of the best run where the match is good."""
+    real = np.flatnonzero(offsets[:, 1]) if len(words.stems) and offsets.any() else np.arange(len(offsets))
+    tokens, offsets = tokens[real], offsets[real]
+    tokens = F.pad(tokens - 0.5 * tokens.mean(0), (0, 0, 1, 1))
+    cosines = vectors @ F.normalize(tokens[:-2] + tokens[1:-1] + tokens[2:]).T
+    best, places = (values.cpu().numpy() for values in cosines.max(1))
+    features = {
+        "best_window": best,
+        "title_window": cosines[:, : max(1, int((offsets[:, 0] < words.title_end).sum()))].amax(1).cpu().numpy(),
+        "soft_window": ((20 * cosines).logsumexp(1) / 20).cpu().numpy(),
+    }
+    first = np.searchsorted(words.ranges[:, 1], offsets[np.maximum(places - 1, 0), 0], "right")
+    last = np.searchsorted(words.ranges[:, 0], offsets[np.minimum(places + 1, len(offsets) - 1), 1]) - 1
+    good, evidence = (best >= _EVIDENCE_COSINE) & (first <= last), np.zeros((len(best), 2), np.int64)
+    evidence[good] = np.stack([words.ranges[first[good], 0], words.ranges[last[good], 1]], 1)
+    return features, evidence

@@ -1,0 +1,118 @@
+"""Fitting the ranker on records that neither the head nor the memory has seen."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from pico_ray.batching.cache import StateCache
+from pico_ray.batching.examples import Windower, inference_batches
+from pico_ray.config import FOLDS
+from pico_ray.console import progress
+from pico_ray.errors import UserError
+from pico_ray.model.network import Network
+from pico_ray.ranking.candidates import Candidates
+from pico_ray.ranking.lexicon import Lexicon
+from pico_ray.ranking.memory import BUCKETS, Floats, Memory, Recall, measure_rarity, rows_of, tf_idf, word_buckets
+from pico_ray.ranking.ranker import Ranker, encode_names
+from pico_ray.ranking.scorer import Scorer
+from pico_ray.ranking.words import read_words
+from pico_ray.records import Record
+from pico_ray.tagging.metrics import Scores
+from pico_ray.vocabulary import Vocabulary
+
+_MOST_PER_FOLD = 5000
+
+
+def fit_ranker(
+    network: Network,
+    windower: Windower,
+    vocabulary: Vocabulary,
+    sample: Sequence[tuple[Record, int]],
+    cache: StateCache,
+) -> tuple[Ranker, list[Record], Scores]:
+    """The ranker, the records that it learnt from, and scores for those as if they were new."""
+    torch.manual_seed(network.config.seed)
+    records, folds = [record for record, _ in sample], np.array([fold for _, fold in sample])
+    memory, rarity = _remember(records, vocabulary)
+    per_record = max(np.mean([len(r.labels[a]) for r in records if a in r.labels] or [0]) for a in vocabulary.aspects)
+    names = encode_names(vocabulary.concepts, network, windower)
+    ranker = Ranker(vocabulary, names, rarity, memory, Scorer(), int(np.clip(14 * per_record, 32, 160)))
+
+    held = np.concatenate([np.flatnonzero(folds == fold)[:_MOST_PER_FOLD] for fold in range(network.config.members)])
+    found = _held_out_candidates(ranker, network, windower, cache, [records[row].text for row in held], held, folds)
+    aspects = ranker.finder.aspects[found.concepts]
+    annotated = memory.annotated.toarray()[held[found.records], aspects] > 0
+    found, aspects = Candidates(*(column[annotated] for column in found)), aspects[annotated]
+    if not len(aspects):
+        raise UserError("The held-out records share no aspect with the others; give more labelled records.")
+    right = memory.labels[held[found.records], found.concepts]
+    columns = (found.features, aspects, right, held[found.records] % FOLDS)
+    ranker.scorer.fit(*map(torch.from_numpy, columns))
+    with torch.no_grad():
+        blocks = zip(*(torch.from_numpy(column).split(65536) for column in columns), strict=True)
+        logits = [
+            ranker.scorer(x, a, torch.ones(len(x), dtype=torch.bool)).gather(0, f[None])[0] for x, a, _, f in blocks
+        ]
+    scores = Scores(found.records, found.concepts, aspects, torch.cat(logits).sigmoid().numpy(), found.evidence)
+    return ranker, [records[row] for row in held], scores
+
+
+def _remember(records: Sequence[Record], vocabulary: Vocabulary) -> tuple[Memory, Floats]:
+    outputs = vocabulary.output_count
+    lexicon = Lexicon(vocabulary.concepts[:outputs], np.ones(1, np.float32))
+    buckets, mentioned, in_title = [], [], []
+    with progress("Indexing", len(records), "records") as update:
+        for done, record in enumerate(records, 1):
+            words = read_words(record.text)
+            buckets.append(word_buckets(words).astype(np.int32))
+            mentioned.append(np.unique(lexicon.mentions(words).concepts))
+            in_title.append(np.flatnonzero(lexicon.best_cover(lexicon.stem_counts(words)[1]) > 0.999))
+            update(done)
+    counts = rows_of(buckets, BUCKETS)
+    rarity = measure_rarity(counts)
+    labels = rows_of((vocabulary.numbers(record.labels) for record in records), outputs)
+    aspects = ([n for n, aspect in enumerate(vocabulary.aspects) if aspect in record.labels] for record in records)
+    matrices = (
+        labels,
+        rows_of(mentioned, outputs),
+        rows_of(in_title, outputs),
+        rows_of(aspects, len(vocabulary.aspects)),
+    )
+    return Memory(tf_idf(counts, rarity), *matrices), rarity
+
+
+@torch.no_grad()
+def _held_out_candidates(
+    ranker: Ranker,
+    network: Network,
+    windower: Windower,
+    cache: StateCache,
+    texts: list[str],
+    rows: np.ndarray,
+    folds: np.ndarray,
+) -> Candidates:
+    """Candidates for each fold's texts, from the head's member and a memory that are both blind to that fold."""
+    examples = windower(texts, offsets=True)
+    cache.attach(examples)
+    outputs = ranker.vocabulary.output_count
+    counts = np.array([concept.count for concept in ranker.vocabulary.concepts[:outputs]])
+    parts, done = [], 0
+    network.eval()
+    with progress("Ranking", len(texts), "records") as update:
+        for fold, size in zip(*np.unique(folds[rows], return_counts=True), strict=True):
+            recall = Recall(ranker.memory.only(folds != fold), ranker.finder.aspects[:outputs])
+            # A label that only this fold has is in the vocabulary because it is right here, which would be a giveaway.
+            trained = counts > ranker.memory.labels[folds == fold].sum(0)
+            finder = replace(ranker.finder, recall=recall, trained=trained, with_unseen=False)
+            for example in examples[done : done + size]:
+                example.fold = int(fold)
+            for batch in inference_batches(examples[done : done + size], network.device):
+                states = network.encode(batch)
+                found = finder.find(
+                    texts[done : done + len(batch.examples)], batch, states, network.predict(states, batch)
+                )
+                parts.append(found._replace(records=found.records + done))
+                update(done := done + len(batch.examples))
+    return Candidates.joined(parts)

@@ -1,0 +1,72 @@
+"""A text as a sequence of stems, with the abbreviations that it defines spelled out."""
+
+import functools
+import hashlib
+import re
+import threading
+import unicodedata
+from typing import NamedTuple
+
+import numpy as np
+import Stemmer
+from numpy.typing import NDArray
+
+_WORD = re.compile(r"[^\W_]+")
+_SHORT_FORM = re.compile(r"[(\[](?=\w*[A-Z])(\w{2,10})[)\];,]")
+_TITLE = re.compile(r"\s*(?:[^\n]{1,500}(?=\n)|.{0,500}?[.?!](?=\s)|.{0,200})", re.DOTALL)
+_SKIPPED = frozenset(["and", "at", "by", "due", "for", "in", "of", "on", "or", "s", "the", "to", "with"])
+_stemmer, _stemmer_lock = Stemmer.Stemmer("english"), threading.Lock()
+
+
+class Words(NamedTuple):
+    stems: NDArray[np.uint64]
+    """A hash of each stem."""
+    ranges: NDArray[np.int64]
+    """[words, 2]: the characters of each."""
+    title_end: int
+    """Where the first line ends, or in a text of one line, the first sentence."""
+
+
+@functools.lru_cache(2**19)
+def _stem(word: str) -> int:
+    plain = "".join(c for c in unicodedata.normalize("NFKD", word.casefold()) if not unicodedata.combining(c))
+    if plain in _SKIPPED:
+        return 0
+    with _stemmer_lock:
+        stem = _stemmer.stemWord(plain)
+    return int.from_bytes(hashlib.blake2b(stem.encode(), digest_size=8).digest(), "big")
+
+
+def stems_of(term: str) -> list[int]:
+    return [stem for stem in map(_stem, _WORD.findall(term)) if stem]
+
+
+def read_words(text: str) -> Words:
+    long_forms = {short: stems_of(long) for short, long in abbreviations(text).items()}
+    stems: list[int] = []
+    ranges: list[tuple[int, int]] = []
+    for word in _WORD.finditer(text):
+        # In brackets it stays as it is: its long form stands before it, and a label may be named by the short one.
+        if word[0] in long_forms and text[word.start() - 1] not in "([":
+            stems += long_forms[word[0]]
+            ranges += [word.span()] * len(long_forms[word[0]])
+        elif stem := _stem(word[0]):
+            stems.append(stem)
+            ranges.append(word.span())
+    title = _TITLE.match(text)
+    return Words(np.array(stems, np.uint64), np.array(ranges, np.int64).reshape(-1, 2), title.end() if title else 0)
+
+
+def abbreviations(text: str) -> dict[str, str]:
+    """Pairs written as "long form (LF)": the short form's letters occur in order, and its first starts a word."""
+    found = {}
+    for definition in _SHORT_FORM.finditer(text):
+        short = definition[1]
+        before = text[max(0, definition.start() - 100) : definition.start()].lower()
+        place = len(before)
+        for letter in reversed(short[1:].lower()):
+            place = max(0, before.rfind(letter, 0, place))
+        starts = [word.start() for word in _WORD.finditer(before, 0, place) if word[0][0] == short[0].lower()]
+        if starts and len(before[starts[-1] :].split()) <= min(len(short) + 5, 2 * len(short)):
+            found[short] = before[starts[-1] :].strip()
+    return found

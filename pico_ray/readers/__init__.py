@@ -1,0 +1,33 @@
+"""Files to records."""
+
+from collections.abc import Iterable, Iterator
+
+from pico_ray.errors import UserError
+from pico_ray.readers.files import Source, find_sources
+from pico_ray.readers.rows import parse_rows
+from pico_ray.records import Record, parse_record
+from pico_ray.vocabulary import Concept, parse_concept
+
+
+def read_records(patterns: Iterable[str]) -> Iterator[Record]:
+    """Every record of the files, folders, globs or URIs, in order. A missing file is reported at once."""
+    return _records(find_sources(patterns))
+
+
+def _records(sources: list[Source]) -> Iterator[Record]:
+    empty = True
+    for source in sources:
+        for record in parse_rows(source, parse_record):
+            if not record.history.deleted:
+                empty = False
+                yield record
+    if empty:
+        raise UserError(f"There are no records in {', '.join(source.name for source in sources[:3])}.")
+
+
+def read_concepts(pattern: str) -> list[Concept]:
+    """The rows of a vocabulary file, or the descriptors of NLM's MeSH XML."""
+    concepts = [concept for source in find_sources([pattern]) for concept in parse_rows(source, parse_concept)]
+    if not concepts:
+        raise UserError(f"There are no concepts in {pattern}.")
+    return concepts

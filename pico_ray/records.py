@@ -1,0 +1,79 @@
+"""The record: one text, and the labels that it carries per aspect."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any
+
+PICO_ASPECTS = ("population", "intervention", "outcome")
+ASPECTS = (*PICO_ASPECTS, "mesh")
+TEXT_KEYS = ("text", "title", "abstract")
+HISTORY_KEY = "_history"
+MAX_TEXT_CHARACTERS = 1_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class History:
+    """What PubMed's files say of a citation besides its content."""
+
+    version: int = 1
+    revised: str = ""
+    deleted: bool = False
+    label_names: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    id: str
+    text: str
+    labels: dict[str, list[str]]
+    """Label ids by aspect. An aspect that is absent was not annotated."""
+    fields: dict[str, Any]
+    """The row as it was read, so that it can be written back whole."""
+    history: History = field(default_factory=History)
+
+
+def known_keys(row: Any, keys: tuple[str, ...]) -> dict[str, Any]:
+    """The non-null values of `keys` in a row, whatever their letter case."""
+    if not isinstance(row, dict):
+        raise ValueError("expected a JSON object, one per line")
+    found: dict[str, Any] = {}
+    for key, value in row.items():
+        name = key.strip().lower()
+        # pandas writes NaN, which is unequal to itself, for an empty cell.
+        if name in keys and value is not None and value == value and found.setdefault(name, value) != value:
+            raise ValueError(f'"{name}" is given twice, with different values')
+    return found
+
+
+def strings(key: str, value: Any) -> list[str]:
+    """A list of labels or synonyms, trimmed and without repeats."""
+    if not isinstance(value, list) or not all(type(item) in (str, int) for item in value):
+        raise ValueError(f'"{key}" must be a list of strings, such as ["Asthma"]')
+    return [item for item in dict.fromkeys(str(item).strip() for item in value) if item]
+
+
+def check_text(text: str) -> str:
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise ValueError(f"the text has {len(text):,} characters, and the limit is {MAX_TEXT_CHARACTERS:,}")
+    text.encode()  # JSON can spell half a surrogate pair, which no tokeniser accepts.
+    return text
+
+
+def parse_record(row: Any) -> Record:
+    """Check a row of the record format. Raises ValueError with the reason."""
+    values = known_keys(row, ("id", *TEXT_KEYS, *ASPECTS))
+    if not any(key.strip().lower() in TEXT_KEYS for key in row):
+        raise ValueError(f'the record has no "text", "title" or "abstract" (its keys: {", ".join(row) or "none"})')
+    for key in TEXT_KEYS:
+        if not isinstance(values.get(key, ""), str):
+            raise ValueError(f'"{key}" must be a string')
+    text = check_text(values.get("text") or f"{values.get('title', '')}\n\n{values.get('abstract', '')}")
+    labels = {aspect: strings(aspect, values[aspect]) for aspect in ASPECTS if aspect in values}
+    identifier = str(values.get("id", "")) or hashlib.sha1(text.encode()).hexdigest()[:16]
+    history = row.pop(HISTORY_KEY) if isinstance(row.get(HISTORY_KEY), History) else History()
+    return Record(identifier, text, labels, row, history)
+
+
+def shuffle_key(text: str, seed: int) -> int:
+    """A record's place in the shuffled data. Copies of a text share it, and so land in the same split."""
+    return int.from_bytes(hashlib.blake2b(f"{seed} {text}".encode(), digest_size=7).digest(), "big")

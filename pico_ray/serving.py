@@ -1,0 +1,53 @@
+"""A tagger as an MLflow model. MLflow stores this file and runs it at load, so nothing is pickled."""
+
+from __future__ import annotations
+
+import importlib.metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import mlflow
+from mlflow.models import ModelSignature, set_model
+from mlflow.pyfunc import PythonModel
+from mlflow.types.schema import AnyType, ColSpec, Schema
+
+import pico_ray
+
+if TYPE_CHECKING:
+    from pico_ray.tracking import Run
+
+_NEEDED_TO_TAG = ("torch", "transformers", "numpy", "scipy", "pydantic", "PyYAML", "PyStemmer", "rich", "filelock")
+
+
+class TaggerModel(PythonModel):
+    _skip_type_hint_validation = True
+
+    def load_context(self, context: Any) -> None:
+        self.tagger = pico_ray.load(context.artifacts["tagger"])
+
+    def predict(self, context: Any, model_input: Any, params: Any = None) -> Any:
+        return self.tagger.tag(model_input.iloc[:, 0].tolist())
+
+
+def log_model(run: Run, folder: Path) -> str:
+    """Log the tagger in `folder`, with this package's code, and return the model's URI."""
+    mlflow.set_tracking_uri(run.client.tracking_uri)
+    mlflow.set_experiment(experiment_id=run.experiment_id)
+    versions = [f"{name}=={importlib.metadata.version(name).partition('+')[0]}" for name in _NEEDED_TO_TAG]
+    with mlflow.start_run(run.id):
+        info = mlflow.pyfunc.log_model(
+            name="model",
+            python_model=__file__,
+            artifacts={"tagger": str(folder)},
+            code_paths=[str(Path(pico_ray.__file__).parent)],
+            pip_requirements=versions,
+            signature=ModelSignature(
+                Schema([ColSpec("string", "text")]),
+                Schema([ColSpec(AnyType(), "concepts"), ColSpec(AnyType(), "spans")]),
+            ),
+        )
+    run.log(model_uri=info.model_uri)
+    return str(info.model_uri)
+
+
+set_model(TaggerModel())

@@ -1,0 +1,1 @@
+"""Trained taggers: their folder, tagging and evaluation."""

@@ -1,0 +1,68 @@
+"""The tagger folder: safetensors and JSON, with the encoder in Hugging Face's own layout."""
+
+import json
+import os
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from pico_ray import __version__
+from pico_ray.config import Config
+from pico_ray.errors import UserError
+from pico_ray.hardware import choose_device
+from pico_ray.model.encoders import StockEncoder, load_encoder
+from pico_ray.model.network import Network
+from pico_ray.paths import TAGGER_FILE, read_manifest, staged, write_json, write_json_lines
+from pico_ray.ranking.ranker import Ranker
+from pico_ray.tagging.tagger import Tagger
+from pico_ray.vocabulary import Concept, Vocabulary
+
+FORMAT = 1
+_HEAD, _RANKER, _VOCABULARY = "head.safetensors", "ranker.safetensors", "vocabulary.jsonl"
+
+
+def save_tagger(tagger: Tagger, out: Path) -> None:
+    network = tagger.network
+    with staged(out, TAGGER_FILE) as folder:
+        tagger.tokenizer.save_pretrained(folder)
+        if isinstance(network.encoder, StockEncoder):
+            network.encoder.model.save_pretrained(folder)
+        own = {name: tensor for name, tensor in network.state_dict().items() if not name.startswith("encoder.model.")}
+        save_file(own, folder / _HEAD)
+        if tagger.ranker:
+            save_file(tagger.ranker.tensors(), folder / _RANKER)
+        write_json_lines(folder / _VOCABULARY, (concept.row() for concept in tagger.vocabulary.concepts))
+        manifest = {
+            "format": FORMAT,
+            "written_by": __version__,
+            "threshold": tagger.threshold,
+            "outputs": network.outputs,
+        }
+        write_json(folder / TAGGER_FILE, manifest | {"config": network.config.model_dump()})
+
+
+def load_tagger(location: str | os.PathLike[str], device: str = "auto") -> Tagger:
+    folder = Path(location).expanduser().resolve()
+    if not folder.exists():
+        raise UserError(f"{location} does not exist.")
+    manifest = read_manifest(folder / TAGGER_FILE, "tagger", FORMAT)
+    try:
+        # The precision that suited the machine that trained it may be slow on this one.
+        config = Config.model_validate(manifest["config"] | {"precision": "auto"})
+        encoder, tokenizer, windower = load_encoder(str(folder), config)
+        vocabulary = Vocabulary(stored_concepts(folder), manifest["outputs"])
+        network = Network(encoder, vocabulary.outputs, config)
+        loaded = {name: tensor for name, tensor in network.state_dict().items() if name.startswith("encoder.model.")}
+        network.load_state_dict(loaded | load_file(folder / _HEAD))
+        ranker = Ranker.from_tensors(load_file(folder / _RANKER), vocabulary) if _RANKER in manifest["files"] else None
+    except (SafetensorError, ValueError, KeyError, RuntimeError) as error:
+        raise UserError(f"The tagger {location} is damaged: {str(error).splitlines()[0]}") from None
+    return Tagger(
+        network.to(choose_device(device)).eval(), tokenizer, windower, vocabulary, manifest["threshold"], ranker
+    )
+
+
+def stored_concepts(folder: Path) -> list[Concept]:
+    with (folder / _VOCABULARY).open(encoding="utf-8") as lines:
+        return [Concept(**row | {"synonyms": tuple(row.get("synonyms", ()))}) for row in map(json.loads, lines)]

@@ -1,0 +1,196 @@
+"""Search spaces, and the settings that they propose."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import optuna
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
+
+from pico_ray.config import Config, build_config, check_names, read_yaml
+from pico_ray.errors import UserError
+from pico_ray.tagging.metrics import THRESHOLDS
+
+Settings = dict[str, Any]
+_PACKAGE = Path(__file__).parents[1]
+_KINDS = ("choice", "grid", "uniform", "loguniform")
+_WHOLE_SWEEP = ("workers", "gpus_per_worker", "device", "experiment")
+_WHOLE_NUMBERS = (
+    "epochs",
+    "batch_size",
+    "trainable_layers",
+    "window",
+    "patience",
+    "seed",
+    "validate_every",
+    "validation_limit",
+)
+
+
+class Dimension(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    choice: list[Any] | None = Field(None, min_length=1)
+    grid: list[Any] | None = Field(None, min_length=1)
+    uniform: tuple[float, float] | None = None
+    loguniform: tuple[PositiveFloat, PositiveFloat] | None = None
+    when: dict[str, list[Any]] = {}
+
+    @model_validator(mode="after")
+    def _check(self) -> "Dimension":
+        if sum(getattr(self, kind) is not None for kind in _KINDS) != 1:
+            raise ValueError(f"give exactly one of {', '.join(_KINDS)}")
+        if self.bounds and self.bounds[0] >= self.bounds[1]:
+            raise ValueError("the lower bound must come first")
+        return self
+
+    @property
+    def values(self) -> list[Any]:
+        return self.choice or self.grid or []
+
+    @property
+    def bounds(self) -> tuple[float, float] | None:
+        return self.uniform or self.loguniform
+
+
+class Space(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    search: Literal["optuna", "grid"] = "optuna"
+    trials: PositiveInt | None = None
+    minutes: PositiveFloat | None = None
+    prune: bool = True
+    config: Settings = {}
+    space: dict[str, Dimension] = Field(min_length=1)
+
+    @property
+    def searched(self) -> dict[str, Dimension]:
+        """All but the threshold, which needs no training of its own."""
+        return {key: dimension for key, dimension in self.space.items() if key != "threshold"}
+
+    @property
+    def thresholds(self) -> list[float]:
+        if not (dimension := self.space.get("threshold")):
+            return list(THRESHOLDS)
+        if dimension.bounds:
+            low, high = dimension.bounds
+            return [round(low + (high - low) * step / 40, 6) for step in range(41)]
+        return sorted({float(value) for value in dimension.values})
+
+    def settle(self, pick: Any) -> Settings:
+        """One trial's settings, given `pick(key, dimension)`. It is not asked for a key whose condition fails."""
+        settings: Settings = {}
+        defaults = {key: field.default for key, field in Config.model_fields.items()} | self.config
+        # The strategy comes first, since the noise depends on it.
+        for key, dimension in sorted(self.searched.items(), key=lambda item: item[0] != "strategy"):
+            known = defaults | settings
+            wanted = all(known[other] in values for other, values in dimension.when.items())
+            if wanted and (key != "noise_fraction" or known["strategy"] != "none"):
+                settings[key] = pick(key, dimension)
+        return settings | ({"noise_fraction": 0.0} if (defaults | settings)["strategy"] == "none" else {})
+
+
+def load_space(name: str, from_file: Settings, settings: Settings) -> Space:
+    """Read a file, or a shipped space by name, and try out its values. The command line's `settings` are not searched."""
+    # An installed package holds the spaces, and a checkout has them beside it.
+    shipped = {path.stem: path for folder in (_PACKAGE.parent, _PACKAGE) for path in folder.glob("tune_spaces/*.yaml")}
+    path = Path(name) if Path(name).is_file() else shipped.get(name.removeprefix("tune_spaces/").removesuffix(".yaml"))
+    if not path:
+        raise UserError(f"{name} is neither a file nor one of the spaces {', '.join(sorted(shipped))}.")
+    content = read_yaml(path)
+    try:
+        check_names(content, Space.model_fields, "section")
+        space = Space.model_validate(content)
+        space.config |= from_file | settings
+        space.space = {key: dimension for key, dimension in space.space.items() if key not in settings}
+        _check(space)
+    except ValidationError as error:
+        first = error.errors()[0]
+        reason = first["msg"].removeprefix("Value error, ")
+        if first["type"] in ("model_type", "extra_forbidden"):
+            reason = f"expected one of {', '.join(_KINDS)}, as in {{choice: [0.1, 0.2]}}"
+        raise UserError(f"{path}: {'.'.join(map(str, first['loc']))}: {reason}.") from None
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None
+    return space
+
+
+def _check(space: Space) -> None:
+    build_config("finetune", space.config | ({"strategy": "li"} if "strategy" in space.space else {}))
+    check_names(space.space, Config.model_fields, "setting")
+    for place, (key, dimension) in enumerate(space.space.items()):
+        check_names(dimension.when, Config.model_fields, "setting")
+        if key in _WHOLE_SWEEP:
+            raise UserError(f"{key} applies to the sweep as a whole, so it cannot be searched.")
+        if later := dimension.when.keys() & {*list(space.space)[place:], "threshold"} - {"strategy"}:
+            raise UserError(f"{key} depends on {later.pop()}, which must be settled before it.")
+        if dimension.when and key in ("strategy", "threshold"):
+            raise UserError(f"{key} cannot have a condition.")
+        if dimension.bounds and space.search == "grid" and key != "threshold":
+            raise UserError(f"A grid search needs a list of values for {key}, not a range.")
+        # YAML reads 1e-4 as a string, so the values are replaced with what the config makes of them.
+        for name, values in ((key, dimension.values or list(dimension.bounds or ())), *dimension.when.items()):
+            values[:] = [
+                getattr(build_config("finetune", space.config | {"strategy": "li", name: value}), name)
+                for value in values
+            ]
+        if key == "threshold" and None in dimension.values:
+            raise UserError("Each threshold must be a number.")
+
+
+class Search:
+    """Proposes settings that have not been tried, and learns from their scores."""
+
+    def __init__(self, space: Space, seed: int) -> None:
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        self._space = space
+        self._study = optuna.create_study(
+            direction="maximize", sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=6)
+        )
+        self._open: list[tuple[Settings, optuna.Trial]] = []
+        self._tried: list[Settings] = []
+        lists = {key: d.values for key, d in space.searched.items() if d.grid or space.search == "grid"}
+        self._grid: Iterator[Settings] = itertools.cycle(
+            dict(zip(lists, row, strict=True)) for row in itertools.product(*lists.values())
+        )
+        self._grid_size = math.prod(map(len, lists.values()))
+
+    def ask(self) -> Settings | None:
+        """None when nothing new turns up. `grid` values take turns, and Optuna chooses the others."""
+        for _ in range(self._grid_size):
+            fixed = next(self._grid)
+            for _ in range(1 if self._space.search == "grid" else 50):
+                trial = self._study.ask()
+                settings = self._settle(trial, fixed)
+                if settings not in self._tried:
+                    self._tried.append(settings)
+                    self._open.append((settings, trial))
+                    return settings
+                # A repeat counts as a poor result, which steers the sampler to what it has not tried.
+                self._study.tell(trial, 0.0)
+        return None
+
+    def tell(self, settings: Settings, score: float) -> None:
+        """Record a score, also for settings that an earlier sitting proposed."""
+        trial = next((trial for proposed, trial in self._open if proposed == settings), None)
+        if not trial:
+            self._study.enqueue_trial(settings)
+            self._settle(trial := self._study.ask(), {})
+            self._tried.append(settings)
+            next(self._grid)
+        self._study.tell(trial, score)
+
+    def _settle(self, trial: optuna.Trial, fixed: Settings) -> Settings:
+        def pick(key: str, dimension: Dimension) -> Any:
+            if key in fixed:
+                return fixed[key]
+            if not dimension.bounds:
+                return trial.suggest_categorical(key, dimension.values)
+            low, high = dimension.bounds
+            if key in _WHOLE_NUMBERS:
+                return trial.suggest_int(key, int(low), int(high), log=bool(dimension.loguniform))
+            return float(f"{trial.suggest_float(key, low, high, log=bool(dimension.loguniform)):.3g}")
+
+        return self._space.settle(pick)

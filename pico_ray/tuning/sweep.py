@@ -1,0 +1,146 @@
+"""`sweep`: search a space, and keep the best tagger."""
+
+import csv
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import ray
+import torch
+import yaml
+from safetensors.torch import load_file, save_file
+
+from pico_ray import cluster
+from pico_ray.config import Config, build_config
+from pico_ray.console import say
+from pico_ray.errors import UserError
+from pico_ray.paths import move_tagger
+from pico_ray.serving import log_model
+from pico_ray.tracking import Run, how_to_open
+from pico_ray.training.inputs import Inputs
+from pico_ray.training.job import Job
+from pico_ray.training.loop import Validation
+from pico_ray.training.runs import choose_encoder
+from pico_ray.tuning.plots import plot_setting
+from pico_ray.tuning.space import Search, Settings, Space
+from pico_ray.tuning.trials import Ledger, Result, Trials
+
+DEFAULT_TRIALS = 20
+_WEIGHTS = "weights.safetensors"
+
+
+def sweep(space: Space, inputs: Inputs, out: Path, scratch: Path, overwrite: bool) -> None:
+    base = build_config("finetune", {"strategy": "li"} | space.config)
+    ledger = Ledger(out, space.config, overwrite, space.search, space.space, inputs.fingerprint())
+    budget = space.trials or (None if space.minutes or space.search == "grid" else DEFAULT_TRIALS)
+    deadline = time.monotonic() + 60 * (space.minutes or float("inf"))
+    search = Search(space, base.seed + len(ledger.results))
+    for result in ledger.results:
+        search.tell(result.settings, result.score)
+    begun = len(ledger.results)
+
+    def propose() -> Settings | None:
+        nonlocal begun
+        begun += 1
+        return search.ask() if begun <= (budget or begun) and (begun == 1 or time.monotonic() < deadline) else None
+
+    def learn(result: Result) -> None:
+        search.tell(result.settings, result.score)
+        for beaten in _leaderboard(ledger)[1:]:
+            (ledger.folder_of(beaten) / _WEIGHTS).unlink(missing_ok=True)
+
+    with cluster.connect(base.workers), ledger.parent_run(base.experiment, f"sweep {out.name}") as parent:
+        plan = cluster.plan(base, base.workers, budget)
+        fixed = space.config | {"encoder": choose_encoder(base, plan.gpus > 0).encoder}
+        strategies = space.space["strategy"].values if "strategy" in space.space else [base.strategy]
+        job = share_work(fixed, inputs, strategies)
+        parent.log(params={"data_fingerprint": job.data.fingerprint}, stage="sweep", out=str(out))
+        parent.client.log_dict(parent.id, space.model_dump(mode="json", exclude_defaults=True), "space.yaml")
+        trials = Trials(ledger, parent, fixed, propose, learn)
+        trials.run(inputs, space.thresholds, _keep_weights, plan, scratch, space.prune, budget)
+        _conclude(space, inputs, fixed, ledger, parent, plan, out, scratch)
+    say(how_to_open())
+
+
+def share_work(fixed: Settings, inputs: Inputs, strategies: Sequence[str]) -> Job:
+    """Set up one job here. That finds bad data early, and leaves tokens and synonyms in `inputs` for all trials."""
+    strategy = "lis" if set(strategies) - {"none", "li"} else "li"
+    job = Job(build_config("finetune", fixed | {"strategy": strategy}), inputs)
+    say(job.data.summary())
+    return job
+
+
+def _keep_weights(job: Job, best: Validation, folder: Path) -> None:
+    save_file(best.weights or {}, folder / _WEIGHTS)
+
+
+def _leaderboard(ledger: Ledger) -> list[Result]:
+    return sorted(ledger.results, key=lambda result: (result.state != "finished", -result.score, result.number))
+
+
+def _conclude(
+    space: Space,
+    inputs: Inputs,
+    fixed: Settings,
+    ledger: Ledger,
+    parent: Run,
+    plan: cluster.Plan,
+    out: Path,
+    scratch: Path,
+) -> None:
+    board = _leaderboard(ledger)
+    best = board[0]
+    if best.state != "finished":
+        raise UserError(
+            f"No trial finished: {next((result.error for result in board if result.error), 'all were pruned')}"
+        )
+    say(f"Trial {best.number} won; building its tagger.")
+    config = build_config("finetune", fixed | best.settings)
+    arguments = (
+        config,
+        inputs,
+        space.thresholds,
+        ledger.folder_of(best) / _WEIGHTS,
+        best,
+        scratch / "tagger",
+        plan.gpus > 0,
+    )
+    # The head node of a cluster may have no GPU.
+    result = ray.get(ray.remote(num_gpus=plan.gpus)(_build).remote(*arguments)) if plan.gpus else _build(*arguments)
+
+    chosen = config.model_dump(exclude={"workers", "gpus_per_worker"}) | {"threshold": result.threshold}
+    (out / "best_config.yaml").write_text(yaml.safe_dump(chosen, sort_keys=False), encoding="utf-8")
+    rows = [_row(entry, space) for entry in board]
+    with (out / "leaderboard.csv").open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+    for name in ("best_config.yaml", "leaderboard.csv"):
+        parent.client.log_artifact(parent.id, str(out / name))
+    for key, dimension in space.space.items():
+        parent.client.log_figure(parent.id, plot_setting(key, rows, bool(dimension.loguniform)), f"plots/{key}.png")
+    final = {f"final_{name}": value for name, value in result.metrics.items()}
+    parent.log(final | {"best_micro_f1": best.score}, best_trial=str(best.number))
+    uri = log_model(parent, scratch / "tagger")
+    # The tagger arrives last, since it marks the sweep as finished.
+    move_tagger(scratch / "tagger", out)
+    parent.log(params={key: chosen[key] for key in space.space})
+    say(f"Saved {out}: validation micro-F1 {result.score:.3f} at threshold {result.threshold:g}. MLflow model: {uri}")
+
+
+def _build(
+    config: Config, inputs: Inputs, thresholds: list[float], weights: Path, best: Result, out: Path, gpu: bool
+) -> Validation:
+    job = Job(config, inputs, thresholds=thresholds)
+    job.place(torch.device("cuda" if gpu else "cpu"))
+    result = job.finish(Validation(0, {"validation_micro_f1": best.score}, best.threshold or 0.0, load_file(weights)))
+    job.tagger.save(out)
+    return Validation(0, result.metrics, result.threshold)
+
+
+def _row(result: Result, space: Space) -> dict[str, Any]:
+    settings = {key: result.settings.get(key) for key in space.searched} | {"threshold": result.threshold}
+    score = None if result.state == "failed" else round(result.score, 4)
+    effort = {"epochs": result.epochs, "seconds": round(result.seconds, 1)}
+    return {"trial": result.number, "state": result.state, "micro_f1": score} | settings | effort
