@@ -11,6 +11,7 @@ from pico_ray.ranking.words import Words, stems_of
 from pico_ray.vocabulary import Concept
 
 _LONGEST_TERM = 10
+_SIEVE = 2**22
 
 
 class Mentions(NamedTuple):
@@ -41,6 +42,9 @@ class Lexicon:
         np.add.at(sums, term_of_stem, stems)
         order = np.argsort(sums, kind="stable")
         self._sums, self._sum_owners = sums[order], owners[order]
+        # Nearly every run of words is no term, and this says so for less than a search costs.
+        self._sieve = np.zeros(_SIEVE, bool)
+        self._sieve[sums % _SIEVE] = True
 
         weights = rarity[stems % len(rarity)]
         totals = np.bincount(term_of_stem, weights, len(terms))
@@ -56,6 +60,8 @@ class Lexicon:
         starts, ends = starts[fits], (starts + sizes + 1)[fits]
         running = np.concatenate([np.zeros(1, np.uint64), words.stems.cumsum()])
         sums = running[ends] - running[starts]
+        likely = self._sieve[sums % _SIEVE]
+        starts, ends, sums = starts[likely], ends[likely], sums[likely]
         runs, places = _ranges(*(np.searchsorted(self._sums, sums, side) for side in ("left", "right")))
         return Mentions(self._sum_owners[places], starts[runs], ends[runs])
 

@@ -11,7 +11,7 @@ import numpy as np
 import Stemmer
 from numpy.typing import NDArray
 
-_WORD = re.compile(r"[^\W_]+")
+_WORD = re.compile(r"([^\W_]+)")
 _SHORT_FORM = re.compile(r"[(\[](?=\w*[A-Z])(\w{2,10})[)\];,]")
 _TITLE = re.compile(r"\s*(?:[^\n]{1,500}(?=\n)|.{0,500}?[.?!](?=\s)|.{0,200})", re.DOTALL)
 _SKIPPED = frozenset(["and", "at", "by", "due", "for", "in", "of", "on", "or", "s", "the", "to", "with"])
@@ -42,19 +42,17 @@ def stems_of(term: str) -> list[int]:
 
 
 def read_words(text: str) -> Words:
+    parts = _WORD.split(text)
+    words, ranges = parts[1::2], np.cumsum(list(map(len, parts)))[:-1].reshape(-1, 2)
+    stems, repeats = list(map(_stem, words)), np.ones(len(words), np.int64)
     long_forms = {short: stems_of(long) for short, long in abbreviations(text).items()}
-    stems: list[int] = []
-    ranges: list[tuple[int, int]] = []
-    for word in _WORD.finditer(text):
+    for place in reversed([place for place, word in enumerate(words) if word in long_forms]):
         # In brackets it stays as it is: its long form stands before it, and a label may be named by the short one.
-        if word[0] in long_forms and text[word.start() - 1] not in "([":
-            stems += long_forms[word[0]]
-            ranges += [word.span()] * len(long_forms[word[0]])
-        elif stem := _stem(word[0]):
-            stems.append(stem)
-            ranges.append(word.span())
-    title = _TITLE.match(text)
-    return Words(np.array(stems, np.uint64), np.array(ranges, np.int64).reshape(-1, 2), title.end() if title else 0)
+        if not parts[2 * place].endswith(("(", "[")):
+            stems[place : place + 1] = long_forms[words[place]]
+            repeats[place] = len(long_forms[words[place]])
+    hashes, title = np.array(stems, np.uint64), _TITLE.match(text)
+    return Words(hashes[hashes > 0], ranges.repeat(repeats, 0)[hashes > 0], title.end() if title else 0)
 
 
 def abbreviations(text: str) -> dict[str, str]:

@@ -82,4 +82,4 @@ def _expand(pattern: str) -> list[Source]:
 def _holds_records(source: Source, relative_path: str) -> bool:
     *folders, name = relative_path.strip("/").split("/")
     hidden = any(part.startswith(".") for part in (*folders[1:], name))
-    return source.suffix in _SUFFIXES and not hidden and not name.startswith("vocabulary.")
+    return source.suffix in _SUFFIXES and not hidden and not (folders and name.startswith("vocabulary."))
