@@ -14,6 +14,8 @@ from pico_ray.config import Config
 from pico_ray.console import say
 from pico_ray.errors import UserError
 
+# Workers that reserved their whole share of the CPUs would leave Ray Data waiting for ever.
+READER_SHARE = 0.25
 _PRIVATE_RAY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this is what keeps Ray on loopback on Linux too.
     "RAY_USAGE_STATS_ENABLED": "0",

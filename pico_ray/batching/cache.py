@@ -11,7 +11,8 @@ import torch
 from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
-from pico_ray.batching.examples import Example, inference_batches
+from pico_ray.batching.batch import inference_batches
+from pico_ray.batching.examples import Example
 from pico_ray.console import progress
 from pico_ray.model.network import Network
 from pico_ray.paths import cache_folder, replacing

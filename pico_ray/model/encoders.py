@@ -10,7 +10,8 @@ import transformers
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from pico_ray.batching.examples import Batch, Segments, Windower
+from pico_ray.batching.batch import Batch, Segments
+from pico_ray.batching.examples import Windower
 from pico_ray.config import Config
 from pico_ray.errors import UserError
 from pico_ray.model.layers import attend, dropout

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pico_ray.batching.examples import Batch
+from pico_ray.batching.batch import Batch
 from pico_ray.config import Config
 from pico_ray.model.layers import dropout
 

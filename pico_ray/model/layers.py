@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
-from pico_ray.batching.examples import Segments
+from pico_ray.batching.batch import Segments
 
 
 def dropout(values: Tensor, rate: float, training: bool) -> Tensor:

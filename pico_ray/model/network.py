@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pico_ray.batching.examples import Batch, Example, inference_batches
+from pico_ray.batching.batch import Batch, inference_batches
+from pico_ray.batching.examples import Example
 from pico_ray.config import Config
 from pico_ray.hardware import use_bf16
 from pico_ray.model.encoders import Encoder

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pico_ray.batching.examples import Batch
+from pico_ray.batching.batch import Batch
 from pico_ray.ranking.lexicon import Lexicon, Mentions
 from pico_ray.ranking.memory import Floats, Recall, rows_of, tf_idf, word_buckets
 from pico_ray.ranking.words import Words, read_words

@@ -6,13 +6,14 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from pico_ray.batching.batch import inference_batches
 from pico_ray.batching.cache import StateCache
-from pico_ray.batching.examples import Windower, inference_batches
-from pico_ray.config import FOLDS
+from pico_ray.batching.examples import Windower
+from pico_ray.config import FOLDS, Config
 from pico_ray.console import progress
 from pico_ray.errors import UserError
 from pico_ray.model.network import Network
-from pico_ray.ranking.candidates import Candidates
+from pico_ray.ranking.candidates import Candidates, Ints
 from pico_ray.ranking.lexicon import Lexicon
 from pico_ray.ranking.memory import BUCKETS, Floats, Memory, Recall, measure_rarity, rows_of, tf_idf, word_buckets
 from pico_ray.ranking.ranker import Ranker, encode_names
@@ -22,7 +23,15 @@ from pico_ray.records import Record
 from pico_ray.tagging.metrics import Scores
 from pico_ray.vocabulary import Vocabulary
 
+FEWEST_RECORDS = 25
+"""With fewer to learn from, the ranker only spoils the head's scores."""
 _MOST_PER_FOLD = 5000
+
+
+def held_out(sample: Sequence[tuple[Record, int]], config: Config) -> Ints:
+    """The rows of the sample that some member of the head has not learnt from, by fold."""
+    folds = np.array([fold for _, fold in sample])
+    return np.concatenate([np.flatnonzero(folds == fold)[:_MOST_PER_FOLD] for fold in range(config.members)])
 
 
 def fit_ranker(
@@ -40,7 +49,7 @@ def fit_ranker(
     names = encode_names(vocabulary.concepts, network, windower)
     ranker = Ranker(vocabulary, names, rarity, memory, Scorer(), int(np.clip(14 * per_record, 32, 160)))
 
-    held = np.concatenate([np.flatnonzero(folds == fold)[:_MOST_PER_FOLD] for fold in range(network.config.members)])
+    held = held_out(sample, network.config)
     found = _held_out_candidates(ranker, network, windower, cache, [records[row].text for row in held], held, folds)
     aspects = ranker.finder.aspects[found.concepts]
     annotated = memory.annotated.toarray()[held[found.records], aspects] > 0
@@ -48,15 +57,18 @@ def fit_ranker(
     if not len(aspects):
         raise UserError("The held-out records share no aspect with the others; give more labelled records.")
     right = memory.labels[held[found.records], found.concepts]
-    columns = (found.features, aspects, right, held[found.records] % FOLDS)
-    ranker.scorer.fit(*map(torch.from_numpy, columns))
-    with torch.no_grad():
-        blocks = zip(*(torch.from_numpy(column).split(65536) for column in columns), strict=True)
-        logits = [
-            ranker.scorer(x, a, torch.ones(len(x), dtype=torch.bool)).gather(0, f[None])[0] for x, a, _, f in blocks
-        ]
-    scores = Scores(found.records, found.concepts, aspects, torch.cat(logits).sigmoid().numpy(), found.evidence)
+    scores = fit_scorer(ranker.scorer, found, aspects, right, held[found.records] % FOLDS)
     return ranker, [records[row] for row in held], scores
+
+
+def fit_scorer(scorer: Scorer, found: Candidates, aspects: Ints, right: Floats, folds: Ints) -> Scores:
+    """Fit it, and score each candidate with the perceptron that did not learn from its record."""
+    columns = [torch.from_numpy(column) for column in (found.features, aspects, right, folds)]
+    scorer.fit(*columns)
+    with torch.no_grad():
+        blocks = zip(*(column.split(32768) for column in columns), strict=True)
+        logits = [scorer(x, a, torch.ones(len(x), dtype=torch.bool)).gather(0, f[None])[0] for x, a, _, f in blocks]
+    return Scores(found.records, found.concepts, aspects, torch.cat(logits).sigmoid().numpy(), found.evidence)
 
 
 def _remember(records: Sequence[Record], vocabulary: Vocabulary) -> tuple[Memory, Floats]:
@@ -90,8 +102,8 @@ def _held_out_candidates(
     windower: Windower,
     cache: StateCache,
     texts: list[str],
-    rows: np.ndarray,
-    folds: np.ndarray,
+    rows: Ints,
+    folds: Ints,
 ) -> Candidates:
     """Candidates for each fold's texts, from the head's member and a memory that are both blind to that fold."""
     examples = windower(texts, offsets=True)

@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pico_ray.batching.examples import Batch, Windower
+from pico_ray.batching.batch import Batch
+from pico_ray.batching.examples import Windower
 from pico_ray.console import progress
 from pico_ray.model.network import Network
 from pico_ray.ranking.candidates import Finder

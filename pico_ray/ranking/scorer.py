@@ -1,5 +1,7 @@
 """The small network that turns a candidate's features into a probability."""
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -22,7 +24,7 @@ class Scorer(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         widths = [2 * len(FEATURES) + len(ASPECTS) + 1, _HIDDEN, _HIDDEN, 1]
-        shapes = list(zip(widths, widths[1:], strict=False))
+        shapes = list(itertools.pairwise(widths))
         self.weights = nn.ParameterList(torch.randn(FOLDS, a, b) * a**-0.5 for a, b in shapes)
         self.biases = nn.ParameterList(torch.full((FOLDS, 1, b), -3.0 * (b == 1)) for _, b in shapes)
         self.register_buffer("mean", torch.zeros(2 * len(FEATURES)))

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from pico_ray.batching.examples import Example, Windower, inference_batches
+from pico_ray.batching.batch import inference_batches
+from pico_ray.batching.examples import Example, Windower
 from pico_ray.errors import UserError
 from pico_ray.model.network import Network
 from pico_ray.ranking.ranker import Ranker

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pico_ray.batching.examples import Batch
+from pico_ray.batching.batch import Batch
 from pico_ray.batching.stream import Step
 from pico_ray.model.network import Network
 

@@ -17,7 +17,7 @@ from pico_ray.model.encoders import load_encoder
 from pico_ray.model.heads import LabelHead
 from pico_ray.model.network import Network
 from pico_ray.paths import TAGGER_FILE
-from pico_ray.ranking.fitting import fit_ranker
+from pico_ray.ranking.fitting import FEWEST_RECORDS, fit_ranker, held_out
 from pico_ray.records import Record
 from pico_ray.tagging.metrics import THRESHOLDS, best_threshold, count_by_threshold, f1, mean_f1
 from pico_ray.tagging.store import stored_concepts
@@ -108,7 +108,7 @@ class Job:
     def finish(self, best: Validation) -> Validation:
         """Go back to the best weights and fit the ranker. Returns the validation of the finished tagger."""
         tagger, data = self.adopt(best.weights, best.threshold), self.data
-        if not self.config.ranked:
+        if not self.config.ranked or len(held_out(data.sample, self.config)) < FEWEST_RECORDS:
             return best
         tagger.ranker, held, scores = fit_ranker(
             self.network, tagger.windower, tagger.vocabulary, data.sample, self.cache

@@ -17,6 +17,7 @@ from pico_ray.corpus.shuffle import shuffled_corpus
 from pico_ray.errors import UserError
 from pico_ray.hardware import choose_device, keep_freed_memory
 from pico_ray.paths import CORPUS_FILE, read_manifest
+from pico_ray.ranking.fitting import FEWEST_RECORDS
 from pico_ray.readers.files import find_sources
 from pico_ray.tracking import how_to_open, start_run
 from pico_ray.training.inputs import Inputs
@@ -65,7 +66,7 @@ def _workers(config: Config, scratch: Path) -> Iterator[tuple[Config, Train]]:
     if not importlib.util.find_spec("deepspeed"):
         raise UserError("Workers need DeepSpeed, which runs on Linux only. finetune without --workers runs anywhere.")
     with cluster.connect(config.workers):
-        from pico_ray.training.workers import train_on_workers
+        from pico_ray.training.group import train_on_workers
 
         plan = cluster.plan(config, config.workers or 1)
         yield choose_encoder(config, plan.gpus > 0), functools.partial(train_on_workers, plan, scratch)
@@ -104,5 +105,7 @@ def _run(stage: str, job: Job, train: Train, out: Path) -> None:
         run.log(
             {f"final_{name}": value for name, value in result.metrics.items()}, params={"threshold": result.threshold}
         )
+    if config.ranked and not job.tagger.ranker:
+        say(f"Under {FEWEST_RECORDS} records were held out, so this tagger has no ranker and gives no evidence.")
     say(f"Saved {out}: validation micro-F1 {result.score:.3f} at threshold {result.threshold:g}.")
     say(how_to_open())

@@ -1,0 +1,62 @@
+"""What each part of the default tagger adds, by five-fold cross-validation on training data alone.
+
+python benchmarks/ablation.py TRAIN_FILE
+
+It trains the head once, then fits the ranker's scorer again with one group of features blanked at a time.
+"""
+
+import sys
+from dataclasses import replace
+from unittest import mock
+
+import torch
+
+from pico_ray.config import build_config
+from pico_ray.hardware import choose_device, keep_freed_memory
+from pico_ray.ranking import fitting
+from pico_ray.ranking.candidates import FEATURES
+from pico_ray.tagging.metrics import THRESHOLDS, count_by_threshold, mean_f1
+from pico_ray.training.inputs import read_inputs
+from pico_ray.training.job import Job
+
+GROUPS = {
+    "nothing": [],
+    "the head": ["head", "likely_rivals", "after_labels"],
+    "mentions and cover": [name for name in FEATURES if any(part in name for part in ("mention", "cover", "verbatim"))],
+    "name vectors": ["cosine", "best_window", "title_window", "soft_window"],
+    "similar records": ["votes", "close_votes", "closest", "resemblance"],
+    "label statistics": ["frequency", "mention_rate", "mention_precision", "mention_recall", "title_precision"],
+    "co-occurrence": ["after_mentions", "after_labels"],
+    "rivals": ["free_mentions", *(name for name in FEATURES if "rival" in name or name.endswith("_behind"))],
+}
+
+
+def main():
+    keep_freed_memory()
+    job = Job(build_config("finetune", {}).with_encoder(gpu=False), read_inputs(sys.argv[1:], None, None))
+    job.place(choose_device("auto"))
+    best = job.train_here(lambda event: None)
+    tagger = job.adopt(best.weights, best.threshold)
+
+    def show(title, scores, records):
+        counts = count_by_threshold(scores, records, tagger.vocabulary, THRESHOLDS)
+        print(f"{title}: micro-F1 {mean_f1(counts).max():.3f}", flush=True)
+
+    records = [record for record, _ in job.data.sample]
+    texts = [record.text for record in records]
+    examples = [replace(e, fold=fold) for e, (_, fold) in zip(tagger.windower(texts), job.data.sample, strict=True)]
+    job.cache.recall(examples)
+    show("the head alone", tagger.score(texts, examples, THRESHOLDS[0]), records)
+
+    with mock.patch.object(fitting, "fit_scorer", wraps=fitting.fit_scorer) as fit:
+        _, held, _ = fitting.fit_ranker(job.network, tagger.windower, tagger.vocabulary, job.data.sample, job.cache)
+    scorer, found, aspects, right, folds = fit.call_args.args
+    for group, names in GROUPS.items():
+        torch.manual_seed(0)
+        kept = [name not in names and name.removesuffix("_behind") not in names for name in FEATURES]
+        blanked = found._replace(features=found.features * kept)
+        show(f"ranker without {group}", fitting.fit_scorer(type(scorer)(), blanked, aspects, right, folds), held)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+import json
+from pathlib import Path
+
+import jsonschema
+import pytest
+import ray
+import yaml
+
+from pico_ray.config import CPU_ENCODER, GPU_ENCODER, Config, build_config, gather_settings, read_yaml
+from pico_ray.errors import UserError
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_settings_layer_as_defaults_then_file_then_command_line(tmp_path):
+    (tmp_path / "c.yaml").write_text("dropout: 0.2\nepochs: 7\nseed: 1\nlearning_rate: 1e-5\nthreshold: 0.4\n")
+    settings = gather_settings(
+        tmp_path / "c.yaml", ["epochs=9", "trainable_layers=2", "threshold=null"], seed=5, workers=None
+    )
+    config = build_config("pretrain", settings)
+    assert (config.dropout, config.epochs, config.seed, config.learning_rate) == (0.2, 9, 5, 1e-5)
+    assert (config.trainable_layers, config.threshold, config.validation_fraction) == (2, None, 0.02)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"dropuot": 0.1}, "did you mean 'dropout'"),
+        ({"dropout": 1}, "dropout is 1, but should be less than 1"),
+        ({"trainable_layers": "most"}, "integer.* or should be 'all'"),
+        ({"noise_fraction": 1}, "needs a strategy"),
+    ],
+)
+def test_bad_settings_are_explained(settings, message):
+    with pytest.raises(UserError, match=message):
+        build_config("finetune", settings)
+
+
+def test_the_default_encoder_follows_the_hardware():
+    assert [Config().with_encoder(gpu).encoder for gpu in (False, True)] == [CPU_ENCODER, GPU_ENCODER]
+
+
+def test_the_papers_configs_are_valid():
+    for stage in ("pretrain", "finetune"):
+        assert build_config(stage, read_yaml(ROOT / f"jobs/paper_{stage}.yaml")).head == "paper"
+
+
+def test_every_setting_is_documented():
+    page = (ROOT / "docs/settings.md").read_text()
+    assert [key for key in Config.model_fields if f"| `{key}` |" not in page] == []
+
+
+def test_the_cluster_file_passes_rays_schema_and_opens_ssh_alone():
+    cluster = yaml.safe_load((ROOT / "cluster.yaml").read_text())
+    jsonschema.validate(cluster, json.loads((Path(ray.__file__).parent / "autoscaler/ray-schema.json").read_text()))
+    rules = cluster["provider"]["security_group"]["IpPermissions"]
+    assert [(rule["FromPort"], rule["ToPort"]) for rule in rules] == [(22, 22)]

@@ -1,0 +1,71 @@
+"""Real Ray Train, Ray Data and DeepSpeed, on a tiny model."""
+
+import pytest
+import torch
+
+from pico_ray import cluster
+from pico_ray.batching.stream import Stream
+from pico_ray.config import Config
+from pico_ray.errors import UserError
+from pico_ray.examples import example_records
+from pico_ray.training import data
+from pico_ray.training.group import train_on_workers
+from pico_ray.training.loop import Progress
+from pico_ray.training.worker import stream_examples
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+# 49 of them are trained on, which neither 2 nor 3 divides, and the last batch has a single record.
+ROWS = example_records(61, 1)
+
+
+@pytest.fixture(autouse=True)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(data, "CHUNK_RECORDS", 20)
+
+
+@pytest.mark.parametrize("world", [1, 2, 3])
+def test_ray_data_delivers_every_record_once_an_epoch(make_job, tmp_path, world):
+    job = make_job(ROWS, chunk_folder=tmp_path, head="paper", epochs=2, batch_size=16)
+    held = {record.text for record in job.data.validation}
+    texts = [text for row in ROWS if (text := f"{row['title']}\n\n{row['abstract']}") not in held]
+    epochs = [[], []]
+    for rank in range(world):
+        stream = Stream(job.data.chunk_sizes, job.config, rank, world)
+        for step in stream.steps(stream_examples(job.data, stream), []):
+            epochs[(step.real_done - 1) // 4] += [e.ids.tolist() for e in step.passes[0] if e.aspects]
+    assert len(texts) == 49
+    assert sorted(epochs[0]) == sorted(epochs[1]) == sorted(e.ids.tolist() for e in job.tagger.windower(texts))
+
+
+@pytest.mark.parametrize(
+    ("workers", "settings"),
+    [
+        (2, {"head": "paper", "strategy": "li", "zero_stage": 2, "accumulation": 2}),
+        (3, {"head": "label", "trainable_layers": "all", "zero_stage": 3}),
+    ],
+)
+def test_workers_compute_the_same_update_as_one_process(make_job, train, tmp_path, workers, settings):
+    settings = settings | {"dropout": 0, "epochs": 1, "batch_size": 16, "learning_rate": 1e-3}
+    alone, together = make_job(ROWS, **settings), make_job(ROWS, chunk_folder=tmp_path, **settings)
+    start, events = alone.network.learnt_weights(), []
+    expected = train(alone)
+    result = train_on_workers(cluster.plan(together.config, workers), tmp_path, together, events.append)
+
+    for name, weights in alone.network.learning_parameters():
+        # Softmax ignores a key's bias, so its gradient is rounding error, which Adam blows up.
+        if not name.endswith("key.bias"):
+            difference = together.network.get_parameter(name) - weights
+            assert difference.norm() <= 0.01 * (weights - start[name]).norm() + 1e-7, name
+    assert result.score == pytest.approx(expected.score, abs=0.03)
+    assert (together.tagger.ranker is None) == (settings["head"] == "paper")
+    assert {"loss", "tokens_per_second", "data_wait_share"} <= next(
+        e for e in events if type(e) is Progress
+    ).metrics.keys()
+
+
+def test_impossible_requests_are_refused():
+    with pytest.raises(UserError, match="at most"):
+        cluster.plan(Config(), 10_000)
+    if not torch.cuda.is_available():
+        with pytest.raises(UserError, match="0 GPUs"):
+            cluster.plan(Config(device="cuda"), 1)

@@ -1,0 +1,100 @@
+"""Real Ray Tune and MLflow, on a tiny model."""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from mlflow import MlflowClient
+
+import pico_ray
+from pico_ray.config import build_config, read_yaml
+from pico_ray.errors import UserError
+from pico_ray.examples import example_records
+from pico_ray.records import parse_record
+from pico_ray.training.inputs import Inputs
+from pico_ray.tuning import sweep as sweeping
+from pico_ray.tuning.experiments import experiments
+from pico_ray.tuning.space import Space
+
+pytestmark = pytest.mark.usefixtures("ray_cluster")
+SERVE = "import json, sys, mlflow; print(json.dumps(mlflow.pyfunc.load_model(sys.argv[1]).predict(sys.argv[2:])))"
+
+
+def inputs(count=80):
+    return Inputs([parse_record(row) for row in example_records(count, 1)], [], [])
+
+
+def test_a_sweep_survives_failure_and_interruption_and_logs_its_winner(encoder, tmp_path, monkeypatch):
+    # The first rate learns, the second learns nothing, and the third diverges.
+    dimensions = {"head_learning_rate": {"grid": [0.02, 0.0, 1e30, 0.01]}, "threshold": {"grid": [0.2, 0.4]}}
+    config = {"encoder": encoder, "epochs": 10, "strategy": "li", "workers": 1, "experiment": "sweep", "patience": 99}
+    space, out = Space(search="grid", config=config, space=dimensions), tmp_path / "out"
+
+    def run(data=None):
+        (scratch := tmp_path / f"scratch{len(list(tmp_path.iterdir()))}").mkdir()
+        sweeping.sweep(space, data or inputs(), out, scratch, overwrite=False)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(space, "trials", 2)
+        patch.setattr(sweeping, "_conclude", interrupt)
+        run()
+    with pytest.raises(UserError, match="other data or settings"):
+        run(inputs(79))
+    run()
+
+    with (out / "leaderboard.csv").open() as file:
+        board = {float(row["head_learning_rate"]): row for row in csv.DictReader(file)}
+    assert [board[rate]["state"] for rate in (0.02, 0.0, 1e30)] == ["finished", "pruned", "failed"]
+    assert 5 < float(board[0.0]["epochs"]) < 10
+    best = build_config("finetune", read_yaml(out / "best_config.yaml"))
+    assert (best.head_learning_rate, best.threshold) in [(next(iter(board)), 0.2), (next(iter(board)), 0.4)]
+
+    client = MlflowClient(os.environ["MLFLOW_TRACKING_URI"])
+    runs = client.search_runs([client.get_experiment_by_name("sweep").experiment_id])
+    (parent,) = (run for run in runs if "mlflow.parentRunId" not in run.data.tags)
+    trials = {float(run.data.params["head_learning_rate"]): run for run in runs if run is not parent}
+    assert len(runs) == 5
+    assert {rate: run.data.tags["state"] for rate, run in trials.items()} == {
+        rate: row["state"] for rate, row in board.items()
+    }
+    assert [trials[rate].info.status for rate in (0.02, 0.0, 1e30)] == ["FINISHED", "KILLED", "FAILED"]
+    assert len(client.get_metric_history(trials[0.02].info.run_id, "validation_micro_f1")) == 10
+    assert {"leaderboard.csv", "best_config.yaml", "plots"} <= {
+        file.path for file in client.list_artifacts(parent.info.run_id)
+    }
+    assert parent.info.status == "FINISHED"
+
+    texts = [record.text for record in inputs(3).records]
+    served = subprocess.run(
+        [sys.executable, "-c", SERVE, parent.data.tags["model_uri"], *texts],
+        capture_output=True,
+        text=True,
+        cwd=tmp_path,
+    )
+    assert served.returncode == 0, served.stderr
+    assert json.loads(served.stdout) == pico_ray.load(out).tag(texts)
+
+
+def test_experiments_report_and_resume(encoder, trained, tmp_path):
+    settings, test = (
+        {"encoder": encoder, "epochs": 2, "workers": 1},
+        [parse_record(row) for row in example_records(20, 2)],
+    )
+
+    def run(*rows):
+        (scratch := tmp_path / str(len(rows))).mkdir()
+        return experiments(settings, inputs(), test, str(trained), list(rows), 2, tmp_path / "out", scratch, False)
+
+    run("BERT-MeSH", "LISAAS")
+    report = run("BERT-MeSH", "LISAAS", "+Noise")
+    assert len(list((tmp_path / "out/trials").glob("*/result.json"))) == 6
+    assert report.count("| +Noise |") == 4
+    assert "±" in report.splitlines()[-1]
+    assert report.splitlines()[-1].endswith("] |")
+    assert (tmp_path / "out/noise.png").stat().st_size
