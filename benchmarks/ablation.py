@@ -1,6 +1,6 @@
 """What each part of the default tagger adds, by five-fold cross-validation on training data alone.
 
-python benchmarks/ablation.py TRAIN_FILE
+python benchmarks/ablation.py TRAIN_FILE [ENCODER]
 
 It trains the head once, then fits the ranker's scorer again with one group of features blanked at a time.
 """
@@ -24,6 +24,7 @@ GROUPS = {
     "the head": ["head", "likely_rivals", "after_labels"],
     "mentions and cover": [name for name in FEATURES if any(part in name for part in ("mention", "cover", "verbatim"))],
     "name vectors": ["cosine", "best_window", "title_window", "soft_window"],
+    "ridge regression": ["ridge"],
     "similar records": ["votes", "close_votes", "closest", "resemblance"],
     "label statistics": ["frequency", "mention_rate", "mention_precision", "mention_recall", "title_precision"],
     "co-occurrence": ["after_mentions", "after_labels"],
@@ -33,7 +34,8 @@ GROUPS = {
 
 def main():
     keep_freed_memory()
-    job = Job(build_config("finetune", {}).with_encoder(gpu=False), read_inputs(sys.argv[1:], None, None))
+    config = build_config("finetune", {"encoder": next(iter(sys.argv[2:]), None)}).with_encoder(gpu=False)
+    job = Job(config, read_inputs(sys.argv[1:2], None, None))
     job.place(choose_device("auto"))
     best = job.train_here(lambda event: None)
     tagger = job.adopt(best.weights, best.threshold)

@@ -92,7 +92,8 @@ def user_errors() -> Iterator[None]:
         pending: list[Any] = [error]
         while pending:
             if type(cause := pending.pop()) is UserError:
-                raise cause from None
+                # Ray Data appends advice of its own.
+                raise UserError(str(cause).splitlines()[0]) from None
             inner = [getattr(cause, "cause", None) or cause.__cause__, *getattr(cause, "worker_failures", {}).values()]
             pending += filter(None, inner)
         raise

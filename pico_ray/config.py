@@ -35,7 +35,7 @@ class Config(BaseModel):
     """How many of the encoder's top layers learn. `all`, or the encoder's depth, trains the embeddings too."""
     window: Annotated[int, Field(ge=8)] = 512
     """Most tokens that the encoder reads at once, up to its own limit. A longer text is read in several windows."""
-    dropout: Rate = 0.3
+    dropout: Rate = 0.4
     """One rate for every dropout layer of encoder and heads, except attention's. Frozen layers have none."""
     attention_dropout: Rate = 0.0
     """Dropout on attention weights. Above 0 it forces a slower attention."""
@@ -45,7 +45,7 @@ class Config(BaseModel):
     noise_fraction: Amount = 0.0
     """Length of the noise added to an artificial instance's vector, as a fraction of that vector's length."""
     threshold: Annotated[float, Field(ge=0, le=1)] | None = None
-    """A concept is reported when its score reaches this. Unset: the best on validation."""
+    """A concept is reported when its score reaches this. Unset: chosen on validation."""
 
     epochs: Count = 8
     """Passes over the real records."""
@@ -105,7 +105,7 @@ class Config(BaseModel):
 
 _PAPER_DEFAULTS = {
     "trainable_layers": "all",
-    "epochs": 10,
+    "epochs": 20,
     "batch_size": 16,
     "dropout": 0.1,
     "head_learning_rate": 3e-3,
@@ -124,7 +124,7 @@ def build_config(stage: Stage, settings: Mapping[str, Any]) -> Config:
     check_names(settings, Config.model_fields, "setting")
     defaults = {
         **(_PAPER_DEFAULTS if settings.get("head", "label") != "label" else {}),
-        **({"learning_rate": 1e-3} if settings.get("head") == "cnn" else {}),
+        **({"learning_rate": 1e-3, "head_learning_rate": 1e-3} if settings.get("head") == "cnn" else {}),
         **(_PRETRAIN_DEFAULTS if stage == "pretrain" else {}),
     }
     try:

@@ -20,12 +20,11 @@ _NEEDED_TO_TAG = ("torch", "transformers", "numpy", "scipy", "pydantic", "PyYAML
 
 
 class TaggerModel(PythonModel):
-    _skip_type_hint_validation = True
-
     def load_context(self, context: Any) -> None:
         self.tagger = pico_ray.load(context.artifacts["tagger"])
 
-    def predict(self, context: Any, model_input: Any, params: Any = None) -> Any:
+    # MLflow reads annotations here as a second signature, and warns that they do not fit.
+    def predict(self, context, model_input, params=None):  # type: ignore[no-untyped-def]
         return self.tagger.tag(model_input.iloc[:, 0].tolist())
 
 
@@ -42,7 +41,7 @@ def log_model(run: Run, folder: Path) -> str:
             code_paths=[str(Path(pico_ray.__file__).parent)],
             pip_requirements=versions,
             signature=ModelSignature(
-                Schema([ColSpec("string", "text")]),
+                Schema([ColSpec("string")]),
                 Schema([ColSpec(AnyType(), "concepts"), ColSpec(AnyType(), "spans")]),
             ),
         )

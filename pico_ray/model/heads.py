@@ -28,6 +28,8 @@ class PaperHead(nn.Module):
         super().__init__()
         hidden = 768 if config.head == "cnn" else width
         self.dropout = config.dropout
+        # Tanh is what BERT puts here. All [CLS] vectors are much alike at first, so ReLU units die together.
+        self.activation = nn.ReLU() if config.head == "cnn" else nn.Tanh()
         self.norm = nn.LayerNorm(width) if config.head == "paper" or config.noise_fraction else nn.Identity()
         self.hidden = nn.ModuleList(nn.Linear(width, hidden) for _ in (sizes if config.head == "dense" else [0]))
         self.outputs = nn.ModuleList(nn.Linear(hidden, size, bias=False) for size in sizes)
@@ -36,7 +38,7 @@ class PaperHead(nn.Module):
     def forward(self, states: Tensor, batch: Batch, noise: float) -> Tensor:
         vectors = self.norm(add_noise(batch.windows_by_record.mean(states), noise))
         vectors = dropout(vectors, self.dropout, self.training)
-        hidden = [dropout(layer(vectors).relu(), self.dropout, self.training) for layer in self.hidden]
+        hidden = [dropout(self.activation(layer(vectors)), self.dropout, self.training) for layer in self.hidden]
         logits = [output(hidden[number % len(hidden)]) for number, output in enumerate(self.outputs)]
         return torch.cat(logits, 1) + self.bias
 

@@ -24,7 +24,7 @@ TEXT_FEATURES = (
     *("better_rival", "mentioned_rival", "likely_rivals"),
 )
 LEARNT_FEATURES = (
-    *("head", "votes", "close_votes", "closest", "resemblance", "after_mentions", "after_labels"),
+    *("head", "ridge", "votes", "close_votes", "closest", "resemblance", "after_mentions", "after_labels"),
     *("frequency", "mention_rate", "mention_precision", "mention_recall", "title_precision"),
 )
 """Those that a concept without training records lacks."""
@@ -36,6 +36,7 @@ _COMPARED = (
     "best_window",
     "title_window",
     "head",
+    "ridge",
     "votes",
     "resemblance",
 )
@@ -118,7 +119,9 @@ class Finder:
         counts = self.lexicon.stem_counts(words)
         promise = 0.6 * self.lexicon.best_cover(counts[0]) + 0.8 * cosines
         promise[mentions.concepts] += 0.3
-        promise[: len(self.trained)] += 0.15 * np.minimum(learnt["head"], 0) + 0.7 * learnt["votes"]
+        promise[: len(self.trained)] += (
+            0.15 * np.minimum(learnt["head"], 0) + 0.4 * learnt["votes"] + 0.6 * learnt["ridge"]
+        )
         concepts = np.concatenate(
             [
                 pool[np.argpartition(-promise[pool], size)[:size]] if len(pool) > size else pool

@@ -92,7 +92,7 @@ def _remember(records: Sequence[Record], vocabulary: Vocabulary) -> tuple[Memory
         rows_of(in_title, outputs),
         rows_of(aspects, len(vocabulary.aspects)),
     )
-    return Memory(tf_idf(counts, rarity), *matrices), rarity
+    return Memory.of(tf_idf(counts, rarity), *matrices), rarity
 
 
 @torch.no_grad()

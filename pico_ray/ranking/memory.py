@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from scipy import sparse
 
@@ -11,6 +12,9 @@ from pico_ray.ranking.words import Words
 
 BUCKETS = 2**20
 _NEIGHBOURS = 30
+_RIDGE_RECORDS = 9000
+_RIDGE_PENALTY = 0.2
+_LEAST_INFLUENCE = 0.01
 
 Matrix = sparse.csr_array
 Floats = NDArray[np.float32]
@@ -58,11 +62,36 @@ class Memory:
     """Concepts with all the stems of a term in the title."""
     annotated: Matrix
     """The aspects for which the labels are known."""
+    influence: Matrix
+    """On each label, as the weights of a kernel ridge regression."""
+
+    @staticmethod
+    def of(words: Matrix, labels: Matrix, mentioned: Matrix, in_title: Matrix, annotated: Matrix) -> "Memory":
+        return Memory(words, labels, mentioned, in_title, annotated, _ridge(words, labels))
 
     def only(self, rows: NDArray[np.bool_]) -> "Memory":
-        return Memory(
-            self.words[rows], self.labels[rows], self.mentioned[rows], self.in_title[rows], self.annotated[rows]
-        )
+        matrices = (self.words, self.labels, self.mentioned, self.in_title, self.annotated)
+        return Memory.of(*(matrix[rows] for matrix in matrices))
+
+
+def _kernel(similarity: Floats) -> Floats:
+    return similarity * (1 + 2 * similarity) / 3
+
+
+def _ridge(words: Matrix, labels: Matrix) -> Matrix:
+    """The cost is cubic, so a large set is solved in blocks, which are averaged. Tiny weights are dropped."""
+    blocks = np.array_split(np.arange(words.shape[0]), -(-words.shape[0] // _RIDGE_RECORDS))
+    parts = []
+    for rows in blocks:
+        own, pieces = words[rows], np.array_split(np.arange(len(rows)), -(-len(rows) // 512))
+        transposed, targets = own.T.tocsr(), labels[rows].T.tocsr()
+        gram = torch.from_numpy(np.concatenate([_kernel((own[piece] @ transposed).toarray()) for piece in pieces]))
+        gram.diagonal().add_(_RIDGE_PENALTY)
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram)).numpy()
+        for piece in pieces:
+            weights = targets @ inverse[:, piece]
+            parts.append(Matrix(np.where(np.abs(weights) > _LEAST_INFLUENCE, weights / len(blocks), 0)).T)
+    return Matrix(sparse.vstack(parts))
 
 
 class Recall:
@@ -70,6 +99,7 @@ class Recall:
 
     def __init__(self, memory: Memory, aspect_of_output: NDArray[np.int64]) -> None:
         self._labels, self._words = memory.labels, memory.words.T.tocsr()
+        self._influence = memory.influence
         self._annotated, self._aspects = memory.annotated.toarray(), aspect_of_output
         self._counts, totals = memory.labels.sum(0), self._annotated.sum(0)[aspect_of_output] + 1
         outputs = np.arange(len(aspect_of_output))
@@ -106,6 +136,7 @@ class Recall:
 
         likely = Matrix(np.where(head > 0.05, head**2, 0))
         return {
+            "ridge": _kernel(similarity) @ self._influence,
             "votes": votes(2),
             "close_votes": votes(6),
             "closest": np.broadcast_to(closeness.max(1, keepdims=True), head.shape),

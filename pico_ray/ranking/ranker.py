@@ -51,9 +51,7 @@ class Ranker:
         aspects, trained = self.finder.aspects[found.concepts], found.concepts < self.vocabulary.output_count
         logits = self.scorer(*map(torch.from_numpy, (found.features, aspects, trained))).mean(0)
         values = (logits - torch.from_numpy(self._handicaps[aspects] * ~trained)).sigmoid().numpy()
-        return Scores(
-            *(column[values >= lowest] for column in (found.records, found.concepts, aspects, values, found.evidence))
-        )
+        return Scores(found.records, found.concepts, aspects, values, found.evidence).where(values >= lowest)
 
     def extended(self, vocabulary: Vocabulary, network: Network, windower: Windower) -> "Ranker":
         added = encode_names(vocabulary.concepts[len(self.names) :], network, windower)

@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -44,16 +45,17 @@ def evaluate_records(
         raise UserError(
             f"The gold records have no labels under {' or '.join(tagger.vocabulary.aspects)}, which this tagger gives."
         )
-    threshold = tagger.threshold if threshold is None else threshold
-    tags = [pico for _, pico in _tagged(tagger, records, len(records), min(threshold, CALIBRATION_FLOOR))]
-    results = evaluate(records, tags, tagger.vocabulary.concepts, threshold) | {"threshold": threshold}
+    if threshold is not None:
+        tagger = replace(tagger, threshold=threshold, aspect_thresholds={})
+    tags = [pico for _, pico in _tagged(tagger, records, len(records), min(tagger.lowest_threshold, CALIBRATION_FLOOR))]
+    results = evaluate(records, tags, tagger.vocabulary.concepts, tagger.threshold_of) | {"threshold": tagger.threshold}
     if as_json:
         print(json.dumps(results, indent=1))
         return
     aspects = list(results["micro_f1"])
     rows = [[name, *(values.get(a) for a in aspects)] for name, values in results.items() if isinstance(values, dict)]
     _print_table(["", *aspects], rows)
-    print(f"{len(records):,} records, threshold {threshold:g}, calibration error {results['calibration_error']:.3f}")
+    print(f"{len(records):,} records, calibration error {results['calibration_error']:.3f}")
     if labels:
         _print_table(list(results["labels"][0]), [list(row.values()) for row in results["labels"]])
 

@@ -1,6 +1,6 @@
 """Comparing tags with gold labels."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,12 +15,19 @@ RESAMPLES = 1000
 _BANDS = {"unseen": (0, 0), "1_to_5": (1, 5), "over_5": (6, np.inf)}
 CALIBRATION_FLOOR = 0.1
 
+Threshold = Callable[[str, str], float]
+"""The score that a tag needs, by aspect and label."""
+
+
+def _keep_all(aspect: str, label: str) -> float:
+    return 0
+
 
 class Comparison:
     """Counts of (right, predicted, gold) for one aspect, by record and by label."""
 
     def __init__(
-        self, aspect: str, records: Sequence[Record], tags: Sequence[dict[str, Any]], threshold: float
+        self, aspect: str, records: Sequence[Record], tags: Sequence[dict[str, Any]], threshold: Threshold
     ) -> None:
         numbers: dict[str, int] = {}
         cells: list[tuple[int, int, int]] = []
@@ -29,7 +36,7 @@ class Comparison:
             if aspect in record.labels:
                 gold = record.labels[aspect]
                 scores = {c["id"]: c["score"] for c in pico["concepts"] if c["aspect"] == aspect}
-                found = [label for label, score in scores.items() if score >= threshold]
+                found = [label for label, score in scores.items() if score >= threshold(aspect, label)]
                 self.scored += [(score, label in gold) for label, score in scores.items()]
                 for column, labels in enumerate(([label for label in found if label in gold], found, gold)):
                     cells += [(row, numbers.setdefault(label, len(numbers)), column) for label in labels]
@@ -43,7 +50,9 @@ class Comparison:
         return counts.astype(np.int64).reshape(-1, 3)
 
 
-def compare(records: Sequence[Record], tags: Sequence[dict[str, Any]], threshold: float = 0) -> dict[str, Comparison]:
+def compare(
+    records: Sequence[Record], tags: Sequence[dict[str, Any]], threshold: Threshold = _keep_all
+) -> dict[str, Comparison]:
     """For each aspect that has gold labels."""
     aspects = [aspect for aspect in ASPECTS if any(record.labels.get(aspect) for record in records)]
     if not aspects:
@@ -67,7 +76,10 @@ def interval(samples: NDArray[np.float64]) -> list[float]:
 
 
 def evaluate(
-    records: Sequence[Record], tags: Sequence[dict[str, Any]], concepts: Sequence[Concept], threshold: float = 0
+    records: Sequence[Record],
+    tags: Sequence[dict[str, Any]],
+    concepts: Sequence[Concept],
+    threshold: Threshold = _keep_all,
 ) -> dict[str, Any]:
     """All measures, as `{measure: {aspect or "mean": value}}`. Tags below `threshold` count for calibration only."""
     comparisons = compare(records, tags, threshold)

@@ -18,9 +18,12 @@ class Scores(NamedTuple):
     records: NDArray[np.int64]
     concepts: NDArray[np.int64]
     aspects: NDArray[np.int64]
-    values: NDArray[np.float32]
+    values: NDArray[np.floating]
     evidence: NDArray[np.int64]
     """[pairs, 2]: a range of characters, or (0, 0)."""
+
+    def where(self, kept: NDArray[np.bool_]) -> "Scores":
+        return Scores._make(column[kept] for column in self)
 
     @staticmethod
     def joined(parts: Sequence["Scores"]) -> "Scores":

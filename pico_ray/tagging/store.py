@@ -37,6 +37,7 @@ def save_tagger(tagger: Tagger, out: Path) -> None:
             "format": FORMAT,
             "written_by": __version__,
             "threshold": tagger.threshold,
+            "aspect_thresholds": tagger.aspect_thresholds,
             "outputs": network.outputs,
         }
         write_json(folder / TAGGER_FILE, manifest | {"config": network.config.model_dump()})
@@ -59,7 +60,13 @@ def load_tagger(location: str | os.PathLike[str], device: str = "auto") -> Tagge
     except (SafetensorError, ValueError, KeyError, RuntimeError) as error:
         raise UserError(f"The tagger {location} is damaged: {str(error).splitlines()[0]}") from None
     return Tagger(
-        network.to(choose_device(device)).eval(), tokenizer, windower, vocabulary, manifest["threshold"], ranker
+        network.to(choose_device(device)).eval(),
+        tokenizer,
+        windower,
+        vocabulary,
+        manifest["threshold"],
+        ranker,
+        manifest["aspect_thresholds"],
     )
 
 

@@ -1,7 +1,7 @@
 """A trained tagger."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from os import PathLike
 from pathlib import Path
@@ -30,6 +30,30 @@ class Tagger:
     vocabulary: Vocabulary
     threshold: float = 0.5
     ranker: Ranker | None = None
+    aspect_thresholds: dict[str, float] = field(default_factory=dict)
+    """Where given, these stand in for `threshold`, and are lowered for rare concepts."""
+
+    @property
+    def lowest_threshold(self) -> float:
+        return min(self.aspect_thresholds.values()) / 2 if self.aspect_thresholds else self.threshold
+
+    def threshold_of(self, aspect: str, label: str) -> float:
+        """The score at which a concept is reported."""
+        if not self.aspect_thresholds:
+            return self.threshold
+        # A label's F1 is best at a threshold of half that F1, and rare labels have lower ones.
+        counts = [self.vocabulary.concepts[number].count for number in self.vocabulary.numbers({aspect: [label]})]
+        return self.aspect_thresholds[aspect] * (1 - 1 / (counts[0] + 2) if counts else 1)
+
+    def reported(self, scores: Scores, threshold: float | None = None) -> Scores:
+        """Those that reach their thresholds once rounded, so that filtering the output later gives the same tags."""
+        scores = scores._replace(values=scores.values.astype(np.float64).round(4))
+        scores = scores.where(scores.values >= (self.lowest_threshold if threshold is None else threshold))
+        if threshold is not None:
+            return scores
+        aspects, pairs = self.vocabulary.aspects, zip(scores.aspects, scores.concepts, strict=True)
+        needed = [self.threshold_of(aspects[aspect], self.vocabulary.concepts[concept].id) for aspect, concept in pairs]
+        return scores.where(scores.values >= needed)
 
     def tag(self, texts: Iterable[str], threshold: float | None = None) -> list[dict[str, Any]]:
         """For each text, `{"concepts": [...], "spans": []}`, with the concepts by aspect and then by falling score."""
@@ -44,19 +68,19 @@ class Tagger:
                     check_text(text)
                 except ValueError as error:
                     raise UserError(f"Text {number}: {error}.") from None
-            results += self._tag(group, self.threshold if threshold is None else threshold)
+            results += self._tag(group, threshold)
         return results
 
-    def _tag(self, texts: list[str], threshold: float) -> list[dict[str, Any]]:
+    def _tag(self, texts: list[str], threshold: float | None) -> list[dict[str, Any]]:
         results: list[dict[str, Any]] = [{"concepts": [], "spans": []} for _ in texts]
-        scores = self.score(texts, self.windower(texts, offsets=self.ranker is not None), threshold - 1e-4)
-        aspects = self.vocabulary.aspects
+        lowest = self.lowest_threshold if threshold is None else threshold
+        scores = self.score(texts, self.windower(texts, offsets=self.ranker is not None), lowest - 1e-4)
+        scores, aspects = self.reported(scores, threshold), self.vocabulary.aspects
         for pair in np.lexsort((-scores.values, scores.aspects)):
             row, concept = scores.records[pair], self.vocabulary.concepts[scores.concepts[pair]]
-            # It is the rounded score that meets the threshold, so filtering the output later gives the same tags.
-            score = round(float(scores.values[pair]), 4)
-            if score < threshold or not texts[row].strip():
+            if not texts[row].strip():
                 continue
+            score = scores.values[pair].item()
             tag = {"aspect": aspects[scores.aspects[pair]], "id": concept.id, "name": concept.name, "score": score}
             start, end = scores.evidence[pair].tolist()
             if end:

@@ -51,7 +51,7 @@ def train_on_workers(plan: Plan, scratch: Path, job: Job, report: Report) -> Val
             except Empty:
                 continue
             if isinstance(event, tuple):
-                result, job.tagger.ranker = event
+                result, job.tagger.ranker, job.tagger.aspect_thresholds = event
                 job.adopt(result.weights, result.threshold)
                 finished.append(result)
             else:

@@ -38,7 +38,7 @@ class Job:
         inputs: Inputs,
         rows: Rows | None = None,
         chunk_folder: Path | None = None,
-        thresholds: Sequence[float] = THRESHOLDS,
+        thresholds: Sequence[float] | None = None,
     ) -> None:
         """Set up on the CPU. `rows` stands in for the inputs' records where those do not fit in memory."""
         torch.manual_seed(config.seed)
@@ -48,7 +48,8 @@ class Job:
         thesaurus = [c.for_any_aspect() for c in stored_concepts(source)] if (source / TAGGER_FILE).exists() else []
         records, total = (rows or inputs.rows)(config, windower)
         self.config = config
-        self.thresholds = thresholds if config.threshold is None else [config.threshold]
+        self._free_thresholds = thresholds is None and config.threshold is None
+        self.thresholds = (thresholds or THRESHOLDS) if config.threshold is None else [config.threshold]
         self.data = assemble(records, total, config, inputs.validation, inputs.concepts, thesaurus, chunk_folder)
         vocabulary = self.data.vocabulary
         self.artificial = artificial_examples(vocabulary, config.strategy, inputs.variants, windower)
@@ -119,7 +120,17 @@ class Job:
             examples = tagger.windower(texts, offsets=True)
             self.cache.recall(examples)
             scores = tagger.score(texts, examples, self.thresholds[0])
-        result = self._judge(count_by_threshold(scores, held, tagger.vocabulary, self.thresholds), best.real_done)
+        counts = count_by_threshold(scores, held, tagger.vocabulary, self.thresholds)
+        if self._free_thresholds:
+            # For calibrated scores the best threshold is half the best F1, which is steadier than the peak itself.
+            halves = np.where(counts[:, 0, 2], f1(counts).max(1), mean_f1(counts).max()).clip(0.2) / 2
+            tagger.aspect_thresholds = dict(zip(tagger.vocabulary.aspects, halves.round(3).tolist(), strict=True))
+            result = self._judge(
+                count_by_threshold(tagger.reported(scores), held, tagger.vocabulary, [0.0]), best.real_done
+            )
+            result = replace(result, threshold=round(halves.mean().item(), 3))
+        else:
+            result = self._judge(counts, best.real_done)
         tagger.threshold = result.threshold
         return replace(result, weights=best.weights)
 

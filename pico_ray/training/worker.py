@@ -38,7 +38,7 @@ def work(arguments: dict[str, Any]) -> None:
     job.use(engine.whole_network())
     if engine.rank == 0:
         torch.set_num_threads(plan.threads * ray.train.get_context().get_local_world_size())
-        report((job.finish(best), job.tagger.ranker))
+        report((job.finish(best), job.tagger.ranker, job.tagger.aspect_thresholds))
 
 
 def stream_examples(data: TrainingSet, stream: Stream) -> Iterator[Example]:

@@ -15,7 +15,6 @@ from pico_ray.errors import UserError
 from pico_ray.paths import write_json
 from pico_ray.records import Record
 from pico_ray.tagging.evaluation import bootstrap_micro_f1, compare, evaluate, interval
-from pico_ray.tagging.metrics import THRESHOLDS
 from pico_ray.tracking import how_to_open
 from pico_ray.training.inputs import Inputs
 from pico_ray.training.job import Job
@@ -36,7 +35,7 @@ def paper_rows(mesh_encoder: str) -> dict[str, Settings]:
     paper = {"head": "paper", "encoder": mesh_encoder, "noise_fraction": 0.0}
     baseline = {"strategy": "none", "noise_fraction": 0.0}
     return {
-        "CNN": baseline | {"head": "cnn", "learning_rate": 1e-3},
+        "CNN": baseline | {"head": "cnn", "learning_rate": 1e-3, "head_learning_rate": 1e-3},
         "BERT": baseline | {"head": "dense"},
         REFERENCE: baseline | {"head": "dense", "encoder": mesh_encoder},
         **{strategy.upper(): paper | {"strategy": strategy} for strategy in ("li", "lis", "lisa")},
@@ -75,7 +74,7 @@ def experiments(
                 trials = Trials(ledger, parent, fixed, functools.partial(next, iter(pending), None))
                 trials.run(
                     inputs,
-                    list(THRESHOLDS),
+                    None,
                     functools.partial(_test, test),
                     plan,
                     scratch,

@@ -11,7 +11,6 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, V
 
 from pico_ray.config import Config, build_config, check_names, read_yaml
 from pico_ray.errors import UserError
-from pico_ray.tagging.metrics import THRESHOLDS
 
 Settings = dict[str, Any]
 _PACKAGE = Path(__file__).parents[1]
@@ -71,9 +70,9 @@ class Space(BaseModel):
         return {key: dimension for key, dimension in self.space.items() if key != "threshold"}
 
     @property
-    def thresholds(self) -> list[float]:
+    def thresholds(self) -> list[float] | None:
         if not (dimension := self.space.get("threshold")):
-            return list(THRESHOLDS)
+            return None
         if dimension.bounds:
             low, high = dimension.bounds
             return [round(low + (high - low) * step / 40, 6) for step in range(41)]
@@ -105,6 +104,8 @@ def load_space(name: str, from_file: Settings, settings: Settings) -> Space:
         space = Space.model_validate(content)
         space.config |= from_file | settings
         space.space = {key: dimension for key, dimension in space.space.items() if key not in settings}
+        if settings.get("strategy") == "none":
+            space.space.pop("noise_fraction", None)
         _check(space)
     except ValidationError as error:
         first = error.errors()[0]
@@ -119,6 +120,12 @@ def load_space(name: str, from_file: Settings, settings: Settings) -> Space:
 
 def _check(space: Space) -> None:
     build_config("finetune", space.config | ({"strategy": "li"} if "strategy" in space.space else {}))
+    if (
+        "noise_fraction" in space.space
+        and "strategy" not in space.space
+        and space.config.get("strategy", "none") == "none"
+    ):
+        raise UserError("Searching noise_fraction needs a strategy other than none, which has no artificial instances.")
     check_names(space.space, Config.model_fields, "setting")
     for place, (key, dimension) in enumerate(space.space.items()):
         check_names(dimension.when, Config.model_fields, "setting")

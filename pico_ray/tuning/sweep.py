@@ -109,7 +109,9 @@ def _conclude(
     # The head node of a cluster may have no GPU.
     result = ray.get(ray.remote(num_gpus=plan.gpus)(_build).remote(*arguments)) if plan.gpus else _build(*arguments)
 
-    chosen = config.model_dump(exclude={"workers", "gpus_per_worker"}) | {"threshold": result.threshold}
+    chosen = config.model_dump(exclude={"workers", "gpus_per_worker"}) | (
+        {"threshold": result.threshold} if space.thresholds else {}
+    )
     (out / "best_config.yaml").write_text(yaml.safe_dump(chosen, sort_keys=False), encoding="utf-8")
     rows = [_row(entry, space) for entry in board]
     with (out / "leaderboard.csv").open("w", newline="", encoding="utf-8") as file:
@@ -130,7 +132,7 @@ def _conclude(
 
 
 def _build(
-    config: Config, inputs: Inputs, thresholds: list[float], weights: Path, best: Result, out: Path, gpu: bool
+    config: Config, inputs: Inputs, thresholds: list[float] | None, weights: Path, best: Result, out: Path, gpu: bool
 ) -> Validation:
     job = Job(config, inputs, thresholds=thresholds)
     job.place(torch.device("cuda" if gpu else "cpu"))

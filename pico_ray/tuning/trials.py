@@ -106,7 +106,7 @@ class Trials(tune.Callback):
     def run(
         self,
         inputs: Inputs,
-        thresholds: list[float],
+        thresholds: list[float] | None,
         keep: Keep,
         plan: Plan,
         scratch: Path,
@@ -197,7 +197,7 @@ class _Proposer(Searcher):
         return self.__dict__ | {"_begin": None}
 
 
-def _trial(arguments: dict[str, str], inputs: Inputs, thresholds: list[float], keep: Keep, plan: Plan) -> None:
+def _trial(arguments: dict[str, str], inputs: Inputs, thresholds: list[float] | None, keep: Keep, plan: Plan) -> None:
     keep_freed_memory()
     torch.set_num_threads(plan.threads)
     folder = Path(arguments["folder"])

@@ -36,7 +36,7 @@ def few_resamples():
 
 @given(rows)
 def test_measures_equal_scikit_learns(table):
-    results = evaluate(*inputs(table), CONCEPTS, threshold=0.25)
+    results = evaluate(*inputs(table), CONCEPTS, lambda *_: 0.25)
     binarise = MultiLabelBinarizer(classes=list(LABELS)).fit_transform
     gold = binarise([gold for gold, _ in table if gold is not None])
     found = binarise([[k for k, v in found.items() if v >= 0.25] for gold, found in table if gold is not None])
@@ -55,7 +55,9 @@ def test_one_set_of_scores_serves_every_threshold(table):
     found = Scores(*(column.astype(int) for column in indices), values, np.zeros((len(pairs), 2)))
     thresholds = [0.1, 0.25, 0.6, 0.9]
     counts = count_by_threshold(found, records, Vocabulary(CONCEPTS, {"outcome": 6}), thresholds)
-    assert f1(counts[0]) == pytest.approx([evaluate(records, tags, [], t)["micro_f1"]["mean"] for t in thresholds])
+    assert f1(counts[0]) == pytest.approx(
+        [evaluate(records, tags, [], lambda *_, t=t: t)["micro_f1"]["mean"] for t in thresholds]
+    )
 
 
 def test_bands_labels_and_intervals():

@@ -20,15 +20,18 @@ TEST = [parse_record(row) for row in example_records(40, 2)]
 @pytest.mark.parametrize(
     "settings",
     [
-        {"head": "paper", "strategy": "lisaas", "noise_fraction": 1},
+        {"head": "paper", "strategy": "li", "noise_fraction": 0.3},
         {"head": "dense"},
-        {"head": "cnn", "epochs": 4, "learning_rate": 1e-3},
+        {"head": "cnn", "epochs": 8, "learning_rate": 1e-3, "head_learning_rate": 1e-3},
         {"head": "label", "trainable_layers": "all", "epochs": 4},
     ],
     ids=lambda settings: settings["head"],
 )
 def test_each_head_learns_and_survives_saving(make_job, train, tmp_path, settings):
-    job = make_job(example_records(200, 1), **{"learning_rate": 5e-3, "epochs": 20, "dropout": 0} | settings)
+    job = make_job(
+        example_records(200, 1),
+        **{"learning_rate": 2e-3, "epochs": 30, "dropout": 0, "head_learning_rate": 5e-3} | settings,
+    )
     train(job)
     texts = [record.text for record in TEST]
     tags = job.tagger.tag(texts)

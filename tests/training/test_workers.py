@@ -41,7 +41,7 @@ def test_ray_data_delivers_every_record_once_an_epoch(make_job, tmp_path, world)
     ("workers", "settings"),
     [
         (2, {"head": "paper", "strategy": "li", "zero_stage": 2, "accumulation": 2}),
-        (3, {"head": "label", "trainable_layers": "all", "zero_stage": 3}),
+        (3, {"head": "label", "trainable_layers": "all", "zero_stage": 3, "validation_fraction": 0.45}),
     ],
 )
 def test_workers_compute_the_same_update_as_one_process(make_job, train, tmp_path, workers, settings):
