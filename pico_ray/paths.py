@@ -85,6 +85,8 @@ def staged(out: Path, finished_file: str) -> Iterator[Path]:
         manifest, marker = Path(name, finished_file), out / finished_file
         files = sorted(set(os.listdir(name)) - {finished_file})
         write_json(manifest, json.loads(manifest.read_bytes()) | {"files": files})
+        for file in files:
+            shutil.copymode(manifest, Path(name, file))  # safetensors ignores the umask, and would shut out colleagues.
         old = json.loads(marker.read_bytes()).get("files", []) if marker.exists() else []
         for file in (finished_file, *old):
             (out / Path(file).name).unlink(missing_ok=True)
