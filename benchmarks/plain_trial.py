@@ -66,9 +66,7 @@ def main():
         (result,) = tune.Tuner(
             trainable, param_space=settings, run_config=tune.RunConfig(storage_path=folder, verbose=0)
         ).fit()
-    print(
-        f"{result.metrics['time_total_s']:.0f} s for the trial; {result.metrics['epoch_seconds']:.0f} s for its last epoch"
-    )
+    print("{time_total_s:.0f} s for the trial; {epoch_seconds:.0f} s for its last epoch".format(**result.metrics))
 
 
 if __name__ == "__main__":

@@ -195,12 +195,13 @@ def experiments(
 ) -> None:
     """Run the paper's Tables 2 and 3 and its Figure 3. The same command resumes."""
     from pico_ray.config import gather_settings
+    from pico_ray.paths import LOG_FILE
     from pico_ray.training.inputs import read_inputs, read_labelled
 
     settings = gather_settings(config, assignments, encoder=encoder, workers=workers, epochs=epochs, seed=seed)
     inputs, gold = read_inputs(train, validation, vocabulary), read_labelled([test])
     names = [name.strip() for name in rows.split(",") if name.strip()]
-    with _writing(out, "report.md", True, *train) as (folder, scratch):
+    with _writing(out, LOG_FILE, True, *train) as (folder, scratch):
         from pico_ray.tuning import experiments as paper
 
         report = paper.experiments(settings, inputs, gold, mesh_encoder, names, seeds, folder, scratch, overwrite)

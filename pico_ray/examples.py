@@ -46,7 +46,8 @@ _TITLES = [
     "Does {treatment} help adults with {condition}?",
 ]
 _ABSTRACTS = [
-    "We assigned {count} adults with {condition} to {treatment} or {control}. After {weeks} weeks we assessed {outcome}.",
+    "We assigned {count} adults with {condition} to {treatment} or {control}. "
+    "After {weeks} weeks we assessed {outcome}.",
     "Patients with {condition} (n = {count}) received {treatment} or {control} for {weeks} weeks. "
     "The main measure was {outcome}.",
     "To learn its effect on {outcome}, {treatment} was compared with {control} in {count} volunteers with {condition}.",

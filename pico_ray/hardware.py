@@ -9,6 +9,8 @@ from pico_ray.errors import UserError
 
 
 def choose_device(setting: str) -> torch.device:
+    if setting not in ("auto", "cpu", "cuda"):
+        raise UserError(f"The device must be auto, cpu or cuda, not {setting}.")
     if setting == "cuda" and not torch.cuda.is_available():
         raise UserError("device is cuda, but torch finds no GPU here.")
     return torch.device("cuda" if setting != "cpu" and torch.cuda.is_available() else "cpu")

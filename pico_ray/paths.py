@@ -15,6 +15,7 @@ from pico_ray.errors import UserError
 
 TAGGER_FILE = "tagger.json"
 CORPUS_FILE = "corpus.json"
+CHECKPOINT_FOLDER = "checkpoint"
 LOG_FILE = "pico-ray.log"
 _LOCK_FILE = ".lock"
 
@@ -60,6 +61,8 @@ def claim(out: Path, finished_file: str, overwrite: bool, inputs: Iterable[str] 
         raise UserError(f"{out} holds the result of another kind of command; give another --out.")
     if (out / finished_file).exists() and not overwrite:
         raise UserError(f"{out} already holds a finished result; give another --out, or add --overwrite.")
+    if (out / CHECKPOINT_FOLDER / TAGGER_FILE).exists() and not overwrite:
+        raise UserError(f"{out} holds the checkpoint of an unfinished run; give another --out, or add --overwrite.")
     out.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(out / _LOCK_FILE).acquire(blocking=False)

@@ -78,7 +78,9 @@ def build_vocabulary(
     aspects = [aspect for aspect in ASPECTS if counts.get(aspect)]
     seen = [Concept(id, id, (), aspect, n) for aspect in aspects for id, n in sorted(counts[aspect].items())]
     seen, unseen = _describe(seen, rows)
-    seen, _ = _describe(seen, thesaurus)
+    # An id that the user's vocabulary defines may mean something else in the thesaurus.
+    defined = {row.id for row in rows}
+    seen, _ = _describe(seen, (replace(row, id=row.name) if row.id in defined else row for row in thesaurus))
     unseen = [row for row in unseen if row.aspect in (None, *aspects)]
     if output_for_every_row:
         seen += [replace(row, aspect=aspect) for aspect in aspects for row in unseen if row.aspect in (None, aspect)]

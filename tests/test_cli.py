@@ -31,7 +31,8 @@ def test_from_a_corpus_to_tags(command, write, encoder, tmp_path):
     command("tag", "pico", gold, "--out", "tagged.jsonl.gz")
     tagged = [json.loads(line) for line in gzip.decompress((tmp_path / "tagged.jsonl.gz").read_bytes()).splitlines()]
     tagger = pico_ray.load(tmp_path / "pico")
-    assert [row.pop("pico") for row in tagged] == (tags := tagger.tag(f"{r['title']}\n\n{r['abstract']}" for r in rows))
+    tags = tagger.tag(f"{row['title']}\n\n{row['abstract']}" for row in rows)
+    assert [row.pop("pico") for row in tagged] == tags
     assert tagged == rows
     assert "Bronchial spasm" in tagger.vocabulary.concepts[0].synonyms
 

@@ -32,6 +32,9 @@ def test_folders_that_must_not_be_written_to(tmp_path):
     refused(tmp_path, "did not write", True)
     refused(tmp_path / "done", "finished result", False)
     refused(tmp_path / "done", "also an input", True, [str(tmp_path / "done")])
+    save(tmp_path / "killed/checkpoint", "weights")
+    (tmp_path / "killed/pico-ray.log").touch()
+    refused(tmp_path / "killed", "unfinished run", False)
     with claim(tmp_path / "busy", TAGGER_FILE, False):
         refused(tmp_path / "busy", "Another command", True)
 

@@ -12,7 +12,9 @@ ROWS = [
 
 
 def test_rows_describe_labels_by_id_or_by_term():
-    vocabulary = build_vocabulary(COUNTS, ROWS, [Concept("T", "pain", ("Ache",)), Concept("U", "Unused")], False)
+    vocabulary = build_vocabulary(
+        COUNTS, ROWS, [Concept("T", "pain", ("Ache",)), Concept("D1", "Another thing")], False
+    )
     assert vocabulary.outputs == {"population": 2, "outcome": 1}
     assert vocabulary.concepts == [
         Concept("D1", "Asthma", ("Wheeze",), "population", 3),

@@ -68,7 +68,8 @@ def corpus_concepts(folder: Path) -> list[Concept]:
 def summary(manifest: dict[str, Any]) -> str:
     dropped = manifest["dropped"]
     reasons = ", ".join(f"{count:,} {reason}" for reason, count in sorted(dropped.items()))
-    return f"Kept {manifest['records']:,} records and dropped {sum(dropped.values()):,}{f' ({reasons})' if reasons else ''}."
+    why = f" ({reasons})" if reasons else ""
+    return f"Kept {manifest['records']:,} records and dropped {sum(dropped.values()):,}{why}."
 
 
 def _entries(source: Source, file_number: int) -> Iterator[dict[str, Any]]:

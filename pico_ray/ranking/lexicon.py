@@ -83,7 +83,7 @@ class Lexicon:
     def weigh(
         self, values: NDArray[np.float32], concepts: NDArray[np.int64]
     ) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        """Average `values` of [kinds, stems] over each concept's terms: [kinds, concepts] for its name, and for its best term."""
+        """Average `values` of [kinds, stems] over each concept's name, and over its best term: [kinds, concepts]."""
         owners, terms = _ranges(self._first_terms[concepts], self._first_terms[concepts + 1])
         means, firsts = self._shares[terms] @ values.T, np.searchsorted(owners, np.arange(len(concepts)))
         return means[firsts].T, np.maximum.reduceat(means, firsts).T

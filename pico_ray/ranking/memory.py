@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -16,11 +17,11 @@ _RIDGE_RECORDS = 9000
 _RIDGE_PENALTY = 0.2
 _LEAST_INFLUENCE = 0.01
 
-Matrix = sparse.csr_array
+Matrix: TypeAlias = sparse.csr_array
 Floats = NDArray[np.float32]
 
 
-def rows_of(columns: Iterable[Sequence[int] | NDArray[np.int64]], width: int) -> Matrix:
+def rows_of(columns: Iterable[Sequence[int] | NDArray[np.integer]], width: int) -> Matrix:
     """A matrix that counts how often each row lists each column."""
     rows = [np.asarray(row, np.int32) for row in columns]
     bounds = np.cumsum([0, *map(len, rows)], dtype=np.int32)
@@ -37,7 +38,7 @@ def word_buckets(words: Words) -> NDArray[np.int64]:
 
 
 def measure_rarity(counts: Matrix) -> Floats:
-    """Each bucket's inverse document frequency. With none, one and two records, it is the most, less 0.7 and less 1.1."""
+    """Each bucket's inverse document frequency. From its peak, it falls by 0.7 at one record and 1.1 at two."""
     return (np.log((counts.shape[0] + 1) / (np.bincount(counts.indices, minlength=BUCKETS) + 1)) + 1).astype(np.float32)
 
 

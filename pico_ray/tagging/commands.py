@@ -7,8 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rich import box
 from rich.console import Console
-from rich.table import Column, Table, box  # type: ignore[attr-defined]
+from rich.table import Column, Table
 
 from pico_ray.console import progress, say
 from pico_ray.errors import UserError
@@ -48,7 +49,8 @@ def evaluate_records(
     if threshold is not None:
         tagger = replace(tagger, threshold=threshold, aspect_thresholds={})
     tags = [pico for _, pico in _tagged(tagger, records, len(records), min(tagger.lowest_threshold, CALIBRATION_FLOOR))]
-    results = evaluate(records, tags, tagger.vocabulary.concepts, tagger.threshold_of) | {"threshold": tagger.threshold}
+    results = evaluate(records, tags, tagger.vocabulary.concepts, tagger.threshold_of)
+    results["threshold"] = tagger.threshold
     if as_json:
         print(json.dumps(results, indent=1))
         return

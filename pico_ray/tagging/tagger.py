@@ -59,7 +59,8 @@ class Tagger:
         """For each text, `{"concepts": [...], "spans": []}`, with the concepts by aspect and then by falling score."""
         if isinstance(texts, str | Mapping):
             raise UserError("tag takes a list of texts, such as tag([text]).")
-        remaining, results = iter(texts), []
+        remaining = iter(texts)
+        results: list[dict[str, Any]] = []
         while group := list(islice(remaining, TEXTS_AT_ONCE)):
             for number, text in enumerate(group, len(results)):
                 if not isinstance(text, str):

@@ -44,7 +44,8 @@ class TrainingSet:
 
     def summary(self) -> str:
         labels = ", ".join(f"{count:,} {aspect}" for aspect, count in self.vocabulary.outputs.items())
-        return f"Training on {sum(self.chunk_sizes):,} records with {labels} labels; validating on {len(self.validation):,}."
+        records = sum(self.chunk_sizes)
+        return f"Training on {records:,} records with {labels} labels; validating on {len(self.validation):,}."
 
 
 def assemble(

@@ -16,7 +16,7 @@ from pico_ray.corpus import prepare
 from pico_ray.corpus.shuffle import shuffled_corpus
 from pico_ray.errors import UserError
 from pico_ray.hardware import choose_device, keep_freed_memory
-from pico_ray.paths import CORPUS_FILE, read_manifest
+from pico_ray.paths import CHECKPOINT_FOLDER, CORPUS_FILE, read_manifest
 from pico_ray.ranking.fitting import FEWEST_RECORDS
 from pico_ray.readers.files import find_sources
 from pico_ray.tracking import how_to_open, start_run
@@ -74,7 +74,7 @@ def _workers(config: Config, scratch: Path) -> Iterator[tuple[Config, Train]]:
 
 def _run(stage: str, job: Job, train: Train, out: Path) -> None:
     config, data = job.config, job.data
-    stream, checkpoint, saved = Stream(data.chunk_sizes, config), out / "checkpoint", time.monotonic()
+    stream, checkpoint, saved = Stream(data.chunk_sizes, config), out / CHECKPOINT_FOLDER, time.monotonic()
     say(data.summary())
     with start_run(config.experiment, f"{stage} {out.name}") as run:
         run.log(

@@ -17,7 +17,7 @@ def plot_setting(key: str, rows: Sequence[Mapping[str, Any]], logarithmic: bool)
         if points := [
             (row[key] if numeric else str(row[key]), row["micro_f1"]) for row in rows if row["state"] == state
         ]:
-            axes.scatter(*zip(*points, strict=True), marker=marker, label=state)  # type: ignore[misc]
+            axes.scatter(*zip(*points, strict=True), marker=marker, label=state)
     axes.set(xlabel=key, ylabel="validation micro-F1")
     if logarithmic and rows:
         axes.set_xscale("log")

@@ -92,7 +92,7 @@ class Space(BaseModel):
 
 
 def load_space(name: str, from_file: Settings, settings: Settings) -> Space:
-    """Read a file, or a shipped space by name, and try out its values. The command line's `settings` are not searched."""
+    """Read a file or a shipped space, and try out its values. The command line's `settings` are not searched."""
     # An installed package holds the spaces, and a checkout has them beside it.
     shipped = {path.stem: path for folder in (_PACKAGE.parent, _PACKAGE) for path in folder.glob("tune_spaces/*.yaml")}
     path = Path(name) if Path(name).is_file() else shipped.get(name.removeprefix("tune_spaces/").removesuffix(".yaml"))

@@ -4,7 +4,11 @@ from pico_ray.config import build_config
 from pico_ray.errors import UserError
 from pico_ray.tuning.space import Search, load_space
 
-GRID = "search: grid\nspace:\n  noise_fraction: {grid: [0.3, 1]}\n  strategy: {choice: [none, li]}\n  threshold: {grid: [0.5, 0.2]}"
+GRID = """search: grid
+space:
+  noise_fraction: {grid: [0.3, 1]}
+  strategy: {choice: [none, li]}
+  threshold: {grid: [0.5, 0.2]}"""
 
 
 @pytest.fixture
