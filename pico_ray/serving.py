@@ -20,6 +20,8 @@ _NEEDED_TO_TAG = ("torch", "transformers", "numpy", "scipy", "pydantic", "PyYAML
 
 
 class TaggerModel(PythonModel):
+    _skip_type_hint_validation = True
+
     def load_context(self, context: Any) -> None:
         self.tagger = pico_ray.load(context.artifacts["tagger"])
 

@@ -42,8 +42,8 @@ class Tagger:
         if not self.aspect_thresholds:
             return self.threshold
         # A label's F1 is best at a threshold of half that F1, and rare labels have lower ones.
-        counts = [self.vocabulary.concepts[number].count for number in self.vocabulary.numbers({aspect: [label]})]
-        return self.aspect_thresholds[aspect] * (1 - 1 / (counts[0] + 2) if counts else 1)
+        count = sum(self.vocabulary.concepts[number].count for number in self.vocabulary.numbers({aspect: [label]}))
+        return self.aspect_thresholds[aspect] * (count + 1) / (count + 2)
 
     def reported(self, scores: Scores, threshold: float | None = None) -> Scores:
         """Those that reach their thresholds once rounded, so that filtering the output later gives the same tags."""
