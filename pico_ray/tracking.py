@@ -20,6 +20,10 @@ from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Metric, Param, RunTag
 
 
+# Without this tag, the UI opens on its pages for language-model traces.
+_TRAINING = {"mlflow.experimentKind": "custom_model_development"}
+
+
 def tracking_uri() -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{results_folder() / 'mlflow.db'}"
 
@@ -102,6 +106,6 @@ def _open(experiment: str) -> tuple[MlflowClient, str]:
                 raise UserError(
                     f"The MLflow experiment {experiment} was deleted; choose another with --set experiment=NAME."
                 )
-            return client, found.experiment_id if found else client.create_experiment(experiment, artifacts)
+            return client, found.experiment_id if found else client.create_experiment(experiment, artifacts, _TRAINING)
         except MlflowException as error:
             raise UserError(f"MLflow cannot use MLFLOW_TRACKING_URI: {error.message.splitlines()[0]}") from None

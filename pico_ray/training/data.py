@@ -45,7 +45,12 @@ class TrainingSet:
     def summary(self) -> str:
         labels = ", ".join(f"{count:,} {aspect}" for aspect, count in self.vocabulary.outputs.items())
         records = sum(self.chunk_sizes)
-        return f"Training on {records:,} records with {labels} labels; validating on {len(self.validation):,}."
+        summary = f"Training on {records:,} records with {labels} labels; validating on {len(self.validation):,}."
+        spellings: dict[tuple[str | None, str], str] = {}
+        for concept in (concept for concept in self.vocabulary.concepts if concept.count):
+            if (other := spellings.setdefault((concept.aspect, concept.id.casefold()), concept.id)) != concept.id:
+                return f"{summary}\nLetter case keeps some labels apart, such as '{other}' and '{concept.id}'."
+        return summary
 
 
 def assemble(

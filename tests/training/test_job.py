@@ -98,3 +98,8 @@ def test_data_that_cannot_be_learnt_from_is_refused(make_job):
         make_job(example_records(1, 1))
     with pytest.raises(UserError, match="No training record has a label"):
         make_job([{"text": str(number), "mesh": []} for number in range(9)])
+
+
+def test_labels_that_differ_only_in_case_are_pointed_out(make_job):
+    rows = [*example_records(30, 1), {"text": "x", "intervention": ["placebo"]}]
+    assert "'Placebo' and 'placebo'" in make_job(rows).data.summary()
