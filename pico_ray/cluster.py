@@ -48,7 +48,7 @@ def connect(workers: int | None = None) -> Iterator[None]:
             else:
                 try:
                     ray.init(logging_level=logging.WARNING)
-                except ConnectionError:
+                except (ConnectionError, ValueError, RuntimeError):
                     raise UserError(f"No Ray cluster answers at RAY_ADDRESS={os.environ['RAY_ADDRESS']}.") from None
             stack.callback(ray.shutdown)
             signal.signal(signal.SIGTERM, on_terminate)

@@ -53,6 +53,10 @@ class Ranker:
         values = (logits - torch.from_numpy(self._handicaps[aspects] * ~trained)).sigmoid().numpy()
         return Scores(found.records, found.concepts, aspects, values, found.evidence).where(values >= lowest)
 
+    def __getstate__(self) -> dict[str, object]:
+        # The finder may be on a worker's GPU, which the process that receives this need not have.
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
     def extended(self, vocabulary: Vocabulary, network: Network, windower: Windower) -> "Ranker":
         added = encode_names(vocabulary.concepts[len(self.names) :], network, windower)
         return replace(self, vocabulary=vocabulary, names=torch.cat([self.names, added]))

@@ -16,7 +16,6 @@ from pico_ray.config import Config, build_config
 from pico_ray.console import say
 from pico_ray.errors import UserError
 from pico_ray.paths import move_tagger
-from pico_ray.serving import log_model
 from pico_ray.tracking import Run, how_to_open
 from pico_ray.training.inputs import Inputs
 from pico_ray.training.job import Job
@@ -89,6 +88,9 @@ def _conclude(
     out: Path,
     scratch: Path,
 ) -> None:
+    # Not at the top: `tracking` must be the first to import MLflow, to turn its telemetry off.
+    from pico_ray.serving import log_model
+
     board = _leaderboard(ledger)
     best = board[0]
     if best.state != "finished":
