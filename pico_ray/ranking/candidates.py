@@ -21,10 +21,20 @@ TEXT_FEATURES = (
     *("cover", "name_cover", "title_cover", "repeated_cover"),
     *("cosine", "best_window", "title_window", "soft_window"),
     *("name_length", "name_rarity", "text_length", "mentioned_rivals"),
-    *("better_rival", "mentioned_rival", "likely_rivals"),
+    *("mentioned_rival", "likely_rivals"),
 )
 LEARNT_FEATURES = (
-    *("head", "ridge", "votes", "close_votes", "closest", "resemblance", "after_mentions", "after_labels"),
+    *(
+        "head",
+        "ridge",
+        "votes",
+        "close_votes",
+        "closest",
+        "resemblance",
+        "after_mentions",
+        "after_labels",
+        "better_rival",
+    ),
     *("frequency", "mention_rate", "mention_precision", "mention_recall", "title_precision"),
 )
 """Those that a concept without training records lacks."""
@@ -130,7 +140,7 @@ class Finder:
         )
         seen, aspects = self._seen[concepts], self.aspects[concepts]
 
-        values: dict[str, Any] = {name: learnt[name][concepts * seen] * seen for name in LEARNT_FEATURES}
+        values: dict[str, Any] = {name: column[concepts * seen] * seen for name, column in learnt.items()}
         by_name, by_term = self.lexicon.weigh(np.array([*(counts > 0), np.log1p(counts[0])], np.float32), concepts)
         lowered = text.lower()
         values |= {
@@ -156,10 +166,9 @@ class Finder:
         group = (aspects[:, None] == aspects) & (seen | ~seen[:, None])
         likeness = (vectors @ vectors.T).clamp(min=0).fill_diagonal_(0).cpu().numpy() * group
         score = promise[concepts]
-        better = np.where(seen == seen[:, None], score > score[:, None], (values["mentions"] > 0) & seen)
         values |= {
             "mentioned_rivals": (group & seen & (values["mentions"] > 0)).sum(1),
-            "better_rival": (likeness * better).max(1, initial=0),
+            "better_rival": (likeness * (score > score[:, None])).max(1, initial=0),
             "mentioned_rival": (likeness * (values["mentions"] > 0)).max(1, initial=0),
             "likely_rivals": (np.square(np.square(likeness)) * (seen / (1 + np.exp(-values["head"])))).sum(1),
         }
