@@ -8,6 +8,7 @@ from pico_ray import cluster
 with cluster.connect():
     import ray
     assert ray.get(ray.remote(lambda: os.environ["HOME"]).remote()) == os.environ["HOME"]
+    assert ray.get(ray.remote(lambda: os.nice(0)).remote()) == os.nice(0)
     daemons = psutil.Process().children(recursive=True)
     head = next(process for process in daemons if process.name() == "gcs_server").environ()
     assert os.path.exists(head["HOME"] + "/ray_bootstrap_config.yaml") and head["RAY_USAGE_STATS_ENABLED"] == "0"
