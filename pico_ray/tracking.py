@@ -19,7 +19,6 @@ from filelock import FileLock
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Metric, Param, RunTag
 
-
 # Without this tag, the UI opens on its pages for language-model traces.
 _TRAINING = {"mlflow.experimentKind": "custom_model_development"}
 
