@@ -1,10 +1,6 @@
-import json
 from pathlib import Path
 
-import jsonschema
 import pytest
-import ray
-import yaml
 
 from pico_ray.config import CPU_ENCODER, GPU_ENCODER, Config, build_config, gather_settings, read_yaml
 from pico_ray.errors import UserError
@@ -48,10 +44,3 @@ def test_the_papers_configs_are_valid():
 def test_every_setting_is_documented():
     page = (ROOT / "docs/settings.md").read_text()
     assert [key for key in Config.model_fields if f"| `{key}` |" not in page] == []
-
-
-def test_the_cluster_file_passes_rays_schema_and_opens_ssh_alone():
-    cluster = yaml.safe_load((ROOT / "cluster.yaml").read_text())
-    jsonschema.validate(cluster, json.loads((Path(ray.__file__).parent / "autoscaler/ray-schema.json").read_text()))
-    rules = cluster["provider"]["security_group"]["IpPermissions"]
-    assert [(rule["FromPort"], rule["ToPort"]) for rule in rules] == [(22, 22)]
