@@ -45,14 +45,18 @@ def main():
         counts = count_by_threshold(scores, records, tagger.vocabulary, THRESHOLDS)
         print(f"{title}: micro-F1 {mean_f1(counts).max():.3f}", flush=True)
 
-    records = [record for record, _ in job.data.sample]
+    records = [record for record, _ in job.data.rows.sample()]
     texts = [record.text for record in records]
-    examples = [replace(e, fold=fold) for e, (_, fold) in zip(tagger.windower(texts), job.data.sample, strict=True)]
+    examples = [
+        replace(e, fold=fold) for e, (_, fold) in zip(tagger.windower(texts), job.data.rows.sample(), strict=True)
+    ]
     job.cache.recall(examples)
     show("the head alone", tagger.read(texts, examples, THRESHOLDS[0])[0], records)
 
     with mock.patch.object(fitting, "fit_scorer", wraps=fitting.fit_scorer) as fit:
-        _, held, _ = fitting.fit_ranker(job.network, tagger.windower, tagger.vocabulary, job.data.sample, job.cache)
+        _, held, _ = fitting.fit_ranker(
+            job.network, tagger.windower, tagger.vocabulary, job.data.rows.sample(), job.cache
+        )
     scorer, found, aspects, right, folds = fit.call_args.args
     for group, names in GROUPS.items():
         torch.manual_seed(0)

@@ -1,4 +1,4 @@
-"""Joining a Ray cluster or starting a private one, and finding out what it can give."""
+"""Joining a Ray cluster or starting a private one."""
 
 import contextlib
 import functools
@@ -9,18 +9,12 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pico_ray.console import say
+from pico_ray.console import waiting
 from pico_ray.errors import UserError
 
-if TYPE_CHECKING:
-    from pico_ray.config import Config
-
-# Workers that reserved their whole share of the CPUs would leave Ray Data waiting for ever.
-READER_SHARE = 0.25
 _PRIVATE_RAY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this is what keeps Ray on loopback on Linux too.
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -34,6 +28,16 @@ _PRIVATE_RAY = {
 
 def is_given() -> bool:
     return os.environ.get("RAY_ADDRESS", "") not in ("", "local")
+
+
+def use_all_cores_in_a_job() -> None:
+    """Undo the OMP_NUM_THREADS=1 of `ray up` and of Ray's supervisor, unless the job itself asks for it.
+
+    It must come before torch and NumPy are imported.
+    """
+    job = os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR")
+    if job and "OMP_NUM_THREADS" not in job and os.environ.get("OMP_NUM_THREADS") == "1":
+        del os.environ["OMP_NUM_THREADS"]
 
 
 @contextlib.contextmanager
@@ -50,7 +54,8 @@ def connect(workers: int | None = None) -> Iterator[None]:
         if not ray.is_initialized():
             if private:
                 home = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
-                _start_private(home, workers, stack.enter_context(_process_group()))
+                with waiting("Starting Ray"):
+                    _start_private(home, workers, stack.enter_context(_process_group()))
             else:
                 try:
                     ray.init(logging_level=logging.WARNING)
@@ -128,59 +133,3 @@ def user_errors() -> Iterator[None]:
             inner = [getattr(cause, "cause", None) or cause.__cause__, *getattr(cause, "worker_failures", {}).values()]
             pending += filter(None, inner)
         raise
-
-
-@dataclass(frozen=True)
-class Plan:
-    """How many workers or trials run at once, and what each gets."""
-
-    count: int
-    cpus: float
-    gpus: float
-
-    @property
-    def threads(self) -> int:
-        return max(1, int(self.cpus))
-
-
-def plan(config: "Config", wanted: int | None, useful: int | None = None) -> Plan:
-    """Place `wanted` workers, or with None as many as fit, up to `useful`. Refuse what the cluster could never give."""
-    nodes = _possible_nodes()
-    gpu = config.device == "cuda" or (config.device == "auto" and any(node.get("GPU") for node, _ in nodes))
-
-    def slots(node: dict[str, float]) -> int:
-        on_gpus = int(node.get("GPU", 0)) * int(1 / config.gpus_per_worker + 1e-9)
-        return min(int(node.get("CPU", 0)), on_gpus) if gpu else int(node.get("CPU", 0))
-
-    most = sum(slots(node) * count for node, count in nodes)
-    count = wanted or min(most, useful or most)
-    if not 0 < count <= most:
-        cpus, gpus = (sum(node.get(kind, 0) * number for node, number in nodes) for kind in ("CPU", "GPU"))
-        need = f"a CPU and {config.gpus_per_worker:g} GPU" if gpu else "a CPU"
-        raise UserError(
-            f"{count or 1} worker(s) need {need} each, but Ray can give at most {cpus:g} CPUs and {gpus:g} GPUs."
-        )
-    usable = [(node, number) for node, number in nodes if slots(node)]
-    per_node = -(-count // sum(number for _, number in usable))
-    if gpu or len({slots(node) for node, _ in usable}) > 1:
-        share = min(node["CPU"] / slots(node) for node, _ in usable)
-    else:
-        share = usable[0][0]["CPU"] / per_node
-    say(f"Using {count} worker(s) on {'GPUs' if gpu else 'CPUs'}.")
-    return Plan(count, share, config.gpus_per_worker * gpu)
-
-
-def most_cpus() -> int:
-    """Those that the cluster has, or that its autoscaler may give it."""
-    return int(sum(node.get("CPU", 0) * count for node, count in _possible_nodes()))
-
-
-def _possible_nodes() -> list[tuple[dict[str, float], int]]:
-    """The resources of each kind of node, and how many there can be, counting those that an autoscaler may add."""
-    import ray
-    from ray._private.state import state
-
-    present = [(node["Resources"], 1) for node in ray.nodes() if node["Alive"]]
-    groups = getattr(state.get_cluster_config(), "node_group_configs", ())
-    possible = [(dict(group.resources), group.max_count if group.max_count >= 0 else 10_000) for group in groups]
-    return max(present, possible, key=lambda nodes: sum(node.get("CPU", 0) * count for node, count in nodes))

@@ -68,8 +68,8 @@ class Config(BaseModel):
     """AdamW's decay, for matrices only."""
     warmup_fraction: Rate = 0.05
     """Share of the run in which the rates rise. They then fall linearly to 0."""
-    patience: Count = 5
-    """Stop after this many validations without gain. Those in the artificial half do not count."""
+    patience: Count | None = 5
+    """Stop after this many validations without gain, outside the warm-up and the artificial half. Unset: never."""
     validation_fraction: Share = 0.2
     """Share of the training data that is held out."""
     validation_limit: Count = 5000
@@ -100,7 +100,7 @@ class Config(BaseModel):
     experiment: str = "pico-ray"
     """Name of the MLflow experiment."""
     storage: str | None = Field(None, exclude=True, repr=False)  # It may hold credentials.
-    """A folder or object-store URI for checkpoints and training chunks, which every node can reach. Unset: --out."""
+    """A folder or object-store URI for checkpoints and shuffled data, which every node can reach. Unset: --out."""
     checkpoint_seconds: Amount | None = None
     """Time between checkpoints. Unset: 30, or 100 times as long as one takes to write if that is more."""
     restarts: Annotated[int, Field(ge=0)] = 3
@@ -134,6 +134,7 @@ _PAPER_DEFAULTS = {
 _PRETRAIN_DEFAULTS = {
     "trainable_layers": "all",
     "epochs": 1,
+    "patience": None,
     "validation_fraction": 0.02,
     "validate_every": 500,
     "dropout": 0.0,

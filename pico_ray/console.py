@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,16 +16,51 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from pico_ray.errors import redact
 
 _SECONDS_BETWEEN_LINES = 15
+_SECONDS_OF_SILENCE = 20
 _terminal: TextIO | None = None
+_activities: list["Activity"] = []
+_last_shown = time.monotonic()
 _bar: Progress | None = None
 
 
 def say(message: str) -> None:
-    message = redact(message)
+    global _last_shown
+    message, _last_shown = redact(message), time.monotonic()
     if _bar:
         _bar.console.print(message, markup=False, highlight=False, emoji=False, soft_wrap=True)
     else:
         print(message, file=_terminal or sys.stderr, flush=True)
+
+
+class Activity:
+    """What a command is busy with."""
+
+    def __init__(self, title: str) -> None:
+        self.change(title)
+
+    def change(self, title: str) -> None:
+        self.title, self.since = title, time.monotonic()
+
+
+@contextlib.contextmanager
+def waiting(title: str) -> Iterator[Activity]:
+    """Say what the innermost such block is busy with, whenever nothing else has been shown for a while."""
+    activity, over = Activity(title), threading.Event()
+
+    def remind() -> None:
+        while not over.wait(1):
+            if _activities[-1:] == [activity] and time.monotonic() - _last_shown > _SECONDS_OF_SILENCE:
+                say(f"{activity.title} ({duration(time.monotonic() - activity.since)} so far).")
+
+    reminder = threading.Thread(target=remind, daemon=True)
+    _activities.append(activity)
+    reminder.start()
+    try:
+        yield activity
+    finally:
+        over.set()
+        reminder.join()
+        _activities.remove(activity)
 
 
 @contextlib.contextmanager
@@ -60,8 +96,8 @@ def noise_to(log: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def progress(title: str, total: int | None, unit: str) -> Iterator[Callable[[int], None]]:
-    """Yield a function that takes the number done so far. Without a terminal, it prints a line now and then."""
+def progress(title: str, total: int | None, unit: str) -> Iterator[Callable[..., None]]:
+    """Yield a function of the number done so far, and a note. Without a terminal, it prints a line now and then."""
     global _bar
     console, outer = Console(file=_terminal or sys.stderr), _bar
     columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TextColumn("{task.fields[status]}"))
@@ -70,7 +106,8 @@ def progress(title: str, total: int | None, unit: str) -> Iterator[Callable[[int
     printed = time.monotonic()
     first: tuple[float, int] | None = None
 
-    def update(done: int) -> None:
+    def update(done: int, note: str = "") -> None:
+        global _last_shown
         nonlocal printed, first
         # The rate counts from the first update, because what comes before it is mostly start-up.
         now = time.monotonic()
@@ -78,8 +115,11 @@ def progress(title: str, total: int | None, unit: str) -> Iterator[Callable[[int
         rate = (done - first[1]) / max(now - first[0], 1e-9)
         status = f"{rate:,.3g} {unit}/s" if rate < 100 else f"{rate:,.0f} {unit}/s"
         status += f", {duration((total - done) / rate)} left" if total and rate else ""
-        bar.update(task, completed=done, status=status if rate else "")
-        if rate and not console.is_terminal and now - printed > _SECONDS_BETWEEN_LINES:
+        status = f"{note}, {status}" if note else status
+        bar.update(task, completed=done, status=status if rate else note)
+        if console.is_terminal:
+            _last_shown = now
+        elif rate and now - printed > _SECONDS_BETWEEN_LINES:
             printed = now
             say(f"{title}: {done:,}{f' of {total:,}' if total else ''} {unit}, {status}")
 

@@ -9,17 +9,19 @@ from pico_ray.examples import write_examples
 from pico_ray.paths import output_path
 
 
-def main() -> None:
+def main(device: str = "auto") -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", default="runs/demo", help="a folder of its own; an earlier demo there is replaced")
+    parser.add_argument("--device", default=device, choices=["auto", "cpu", "cuda"], help="where to train")
     options, for_pretrain = parser.parse_known_args()
     out = output_path(options.out)
     data, encoder, tagger, tagged = out / "examples", out / "encoder", out / "tagger", out / "tagged.jsonl"
     write_examples(data)
     print("The example set is synthetic and model-labelled, so its scores say nothing about real trials.", flush=True)
+    training = ["--overwrite", "--set", f"device={options.device}"]
     for command in (
-        ["pretrain", "--data", data / "mesh.jsonl", "--out", encoder, "--overwrite", *for_pretrain],
-        ["finetune", "--train", data / "train.jsonl", "--encoder", encoder, "--out", tagger, "--overwrite"],
+        ["pretrain", "--data", data / "mesh.jsonl", "--out", encoder, *training, *for_pretrain],
+        ["finetune", "--train", data / "train.jsonl", "--encoder", encoder, "--out", tagger, *training],
         ["evaluate", tagger, data / "test.jsonl"],
         ["tag", tagger, data / "test.jsonl", "--out", tagged, "--overwrite"],
     ):

@@ -1,7 +1,11 @@
 """Choices that follow from the machine: device, precision, threads and memory allocation."""
 
 import ctypes
+import os
 import platform
+import re
+import shutil
+import subprocess
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -17,12 +21,57 @@ _MOST_THREADS = 8
 """Any more would queue for Python's interpreter lock."""
 
 
-def choose_device(setting: str) -> torch.device:
+def choose_device(setting: str, insist: bool = False) -> torch.device:
+    """If this torch cannot use the machine's GPU, `auto` takes the CPU, unless it is to `insist` on the GPU."""
     if setting not in ("auto", "cpu", "cuda"):
         raise UserError(f"The device must be auto, cpu or cuda, not {setting}.")
-    if setting == "cuda" and not torch.cuda.is_available():
-        raise UserError("device is cuda, but torch finds no GPU here.")
-    return torch.device("cuda" if setting != "cpu" and torch.cuda.is_available() else "cpu")
+    if setting != "cpu" and _cuda_works():
+        return torch.device("cuda")
+    if setting == "cuda" or (setting == "auto" and insist):
+        gpu = _installed_gpu()
+        if gpu or setting == "cuda":
+            raise UserError(_which_torch(gpu))
+    return torch.device("cpu")
+
+
+def _cuda_works() -> bool:
+    """A build that has no kernels for a GPU still calls it available."""
+    if not torch.cuda.is_available():
+        return False
+    major, minor = torch.cuda.get_device_capability()
+    built_for = [int(re.sub(r"\D", "", name)) for name in torch.cuda.get_arch_list() if name.startswith("sm_")]
+    return 10 * major + minor >= min(built_for, default=0)
+
+
+def _installed_gpu() -> list[str]:
+    """The first GPU's name, compute capability and driver. Empty if there is none, or the user has hidden them."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
+    answer = subprocess.run(query, capture_output=True, text=True).stdout
+    match = re.match(r"(.+), (\d+\.\d+), (\d[\d.]*)", answer)
+    return list(match.groups()) if match else []
+
+
+def _which_torch(gpu: list[str]) -> str:
+    def install(build: str) -> str:
+        version = torch.__version__.partition("+")[0]
+        return f"`pip install torch=={version}+{build} --index-url https://download.pytorch.org/whl/{build}`"
+
+    where, otherwise = f"torch {torch.__version__} on {platform.node()}", "To use CPUs, set device to cpu."
+    if not gpu:
+        return (
+            f"{where} finds no GPU. For Turing or newer with driver 580, run {install('cu130')} there; "
+            f"for an older GPU or driver, {install('cu126')}. {otherwise}"
+        )
+    name, capability, driver = gpu
+    # CUDA 13 needs Turing or newer and driver 580. CUDA 12.6 has no kernels beyond Hopper.
+    new_driver = int(driver.partition(".")[0]) >= 580
+    if float(capability) >= 10 and not new_driver:
+        remedy = f"Install driver 580 or later, and run {install('cu130')}"
+    else:
+        remedy = f"Run {install('cu130' if float(capability) >= 7.5 and new_driver else 'cu126')}"
+    return f"{where} cannot use its {name} with driver {driver}. {remedy} there. {otherwise}"
 
 
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:

@@ -45,6 +45,13 @@ def is_unfinished(out: str) -> bool:
     return (output_path(out) / RUN_FILE).exists()
 
 
+def run_format(out: Path) -> int | None:
+    """The format of the unfinished run there, if there is one."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        return int(json.loads((out / RUN_FILE).read_bytes())["format"])
+    return None
+
+
 @contextlib.contextmanager
 def claim(out: Path, finished_file: str, overwrite: bool, inputs: Iterable[str] = ()) -> Iterator[Path]:
     """Reserve `out` for one command, and yield an empty scratch folder inside it.

@@ -1,4 +1,4 @@
-"""A folder on disk or in an object store, through which nodes share checkpoints and training chunks."""
+"""A folder on disk or in an object store, through which nodes share checkpoints and training data."""
 
 import contextlib
 import functools
@@ -11,7 +11,9 @@ from pathlib import Path
 from pyarrow.fs import FileSelector, FileSystem, LocalFileSystem
 
 from pico_ray.errors import UserError, redact
-from pico_ray.paths import output_path
+from pico_ray.paths import output_path, replacing, run_format
+
+_SUFFIX_FILE = ".storage"
 
 
 @dataclass(frozen=True)
@@ -23,11 +25,23 @@ class Storage:
 
     @classmethod
     def for_run(cls, setting: str | None, out: Path) -> "Storage":
-        """`out` itself, or else its own place in the storage that the setting names."""
-        if not setting:
-            return cls(str(out))
-        name = f"{out.name}-{hashlib.sha256(bytes(out)).hexdigest()[:8]}"
-        return cls(setting if "://" in setting else str(output_path(setting))) / name
+        """`out` itself, or else a folder that is its alone in the storage that the setting names."""
+        return cls._root(setting) / (_stem(out) + _suffix(out)) if setting else cls(str(out))
+
+    @classmethod
+    def namesakes(cls, setting: str, out: Path) -> list["Storage"]:
+        """The folders of runs whose --out had the same path, on another machine or before it was lost."""
+        root, own = cls._root(setting), _stem(out) + _suffix(out)
+        return [root / name for name in root.names() if name.startswith(_stem(out)) and name != own]
+
+    @staticmethod
+    def release(out: Path) -> None:
+        """The next run in `out` gets a new folder."""
+        (out / _SUFFIX_FILE).unlink(missing_ok=True)
+
+    @classmethod
+    def _root(cls, setting: str) -> "Storage":
+        return cls(setting if "://" in setting else str(output_path(setting)))
 
     def __truediv__(self, name: str) -> "Storage":
         return Storage(self.location, f"{self.inner}/{name}")
@@ -39,9 +53,17 @@ class Storage:
         with self._opened("list") as (filesystem, folder):
             return sorted(info.base_name for info in filesystem.get_file_info(FileSelector(folder, True)))
 
-    def read(self, name: str) -> bytes:
+    def exists(self, name: str) -> bool:
+        with self._opened("read") as (filesystem, folder):
+            return bool(filesystem.get_file_info(f"{folder}/{name}").is_file)
+
+    def read(self, name: str, start: int = 0, end: int | None = None) -> bytes:
         with self._opened("read") as (filesystem, folder), filesystem.open_input_file(f"{folder}/{name}") as file:
-            return bytes(file.read())
+            if end is None:
+                end = file.size()
+            if len(content := bytes(file.read_at(end - start, start))) < end - start:
+                raise OSError(f"{name} is cut short")
+            return content
 
     def write(self, name: str, content: bytes) -> None:
         """The file appears whole or not at all, as an object in a store does by itself."""
@@ -76,6 +98,22 @@ class Storage:
             yield filesystem, root.rstrip("/") + self.inner
         except (OSError, ValueError) as error:
             raise UserError(f"Cannot {verb} {self}: {str(error).splitlines()[0].rstrip('.')}.") from None
+
+
+def _stem(out: Path) -> str:
+    return f"{out.name}-{hashlib.sha256(bytes(out)).hexdigest()[:8]}"
+
+
+def _suffix(out: Path) -> str:
+    """Two machines may have an --out of one path, so each draws a suffix and keeps it there."""
+    file = out / _SUFFIX_FILE
+    if not file.exists():
+        # What 0.2.0 began has its checkpoints in a folder without one.
+        begun = run_format(out) == 1 or any(out.glob("trials/*/running.json"))
+        suffix = "" if begun else f"-{os.urandom(4).hex()}"
+        with replacing(file) as temporary:
+            temporary.write_text(suffix, encoding="ascii")
+    return file.read_text(encoding="ascii")
 
 
 @functools.cache

@@ -68,11 +68,11 @@ def encoder(make_encoder):
 
 @pytest.fixture(scope="session")
 def make_job(encoder):
-    def make(rows=None, validation=(), concepts=(), chunk_folder=None, **settings):
+    def make(rows=None, validation=(), concepts=(), **settings):
         rows = example_records(60, 1) if rows is None else rows
         inputs = Inputs([parse_record(row) for row in rows], [parse_record(row) for row in validation], list(concepts))
         config = build_config("finetune", {"encoder": encoder, "precision": "fp32", "device": "cpu"} | settings)
-        return Job(config, inputs, chunk_folder=chunk_folder)
+        return Job(config, inputs)
 
     return make
 

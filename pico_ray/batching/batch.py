@@ -1,8 +1,8 @@
 """The packed batches that the network reads."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pico_ray.batching.examples import Example
-
-Item = TypeVar("Item")
+from pico_ray.grouping import runs_within
 
 
 def on_device(values: NDArray[Any], device: torch.device) -> Tensor:
@@ -88,17 +87,3 @@ def inference_batches(examples: Iterable[Example], device: torch.device) -> Iter
 
 def token_budget(device: torch.device) -> int:
     return 2048 if device.type == "cpu" else 65536
-
-
-def runs_within(budget: int, items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
-    """Consecutive items whose sizes add up to at most `budget`. A larger item is a run by itself."""
-    run: list[Item] = []
-    total = 0
-    for item in items:
-        if run and total + size(item) > budget:
-            yield run
-            run, total = [], 0
-        run.append(item)
-        total += size(item)
-    if run:
-        yield run

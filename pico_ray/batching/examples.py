@@ -1,6 +1,7 @@
 """Tokenised texts. Ray Data's tasks make them, so this module does without torch."""
 
 import itertools
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -57,6 +58,10 @@ class Windower:
             for start in range(0, len(texts), 1024)
             for encoding in encode(list(texts[start : start + 1024]), add_special_tokens=False)
         ]
+
+    def identity(self) -> str:
+        """All that decides the tokens. The parts of a tokeniser's JSON come in no fixed order."""
+        return json.dumps([json.loads(self._tokenizer.to_str()), self._room], sort_keys=True)
 
     def with_words(self, texts: Sequence[str]) -> list[Example]:
         examples = self(texts, offsets=True)

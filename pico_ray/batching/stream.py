@@ -1,13 +1,13 @@
 """Which records make up each batch.
 
-The data is a list of shuffled chunks. Real batch k of an epoch depends on the seed, the epoch and k alone, and is
-cut into the workers' slices last, so neither a restart nor another worker count changes it.
+The shuffled rows are taken in chunks. Real batch k of an epoch depends on the seed, the epoch and k alone, and is cut
+into the workers' slices last, so neither a restart nor another worker count changes it.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -19,7 +19,12 @@ from pico_ray.batching.examples import Example
 if TYPE_CHECKING:
     from pico_ray.config import Config
 
-_ORDER, _COIN, _ARTIFICIAL, _NOISE = range(4)
+CHUNK_RECORDS = 2048
+_ORDER, _COIN, _ARTIFICIAL, _NOISE, _STRIPES = range(5)
+
+Numbers = NDArray[np.int64]
+Lengths = Callable[[int, int], Numbers]
+"""Gives the length in tokens of each row from a start to an end."""
 
 
 @dataclass(frozen=True)
@@ -39,16 +44,16 @@ class Step:
 
 @dataclass(frozen=True)
 class Stream:
-    chunk_sizes: Sequence[int]
+    records: int
     config: Config
+    striped: bool = False
+    """Fill each place of a batch from its own stripe of the chunk, so that a worker's rows lie together on storage."""
     rank: int = 0
     world: int = 1
-    tokens: Sequence[NDArray[np.int32]] = ()
-    """The length of each row of each chunk. Given that, the workers' slices of a batch are about equally long."""
 
     @property
     def batches_per_epoch(self) -> int:
-        return -(-sum(self.chunk_sizes) // self.config.batch_size)
+        return -(-self.records // self.config.batch_size)
 
     @property
     def real_batches(self) -> int:
@@ -58,23 +63,26 @@ class Stream:
         """Whether artificial batches may still come after `real_done` real ones."""
         return self.config.strategy != "none" and 2 * real_done < self.real_batches
 
-    def reads(self, real_done: int = 0) -> Iterator[tuple[int, NDArray[np.int64]]]:
-        """The (chunk, rows) that this rank needs after `real_done` real batches, in the order that it uses them."""
+    def reads(self, lengths: Lengths, real_done: int = 0) -> Iterator[Numbers]:
+        """For each chunk, the rows that this rank needs after `real_done` real batches, in the order of their use."""
         first_epoch, skipped = divmod(real_done, self.batches_per_epoch)
         for epoch in range(first_epoch, self.config.epochs):
             random, done = self._random(_ORDER, epoch), 0
-            for chunk in random.permutation(len(self.chunk_sizes)):
-                rows = random.permutation(self.chunk_sizes[chunk])
-                batch, place = np.divmod(done + np.arange(len(rows)), self.config.batch_size)
-                mine = (place % self.world == self.rank) & ((epoch > first_epoch) | (batch >= skipped))
-                done += len(rows)
-                if len(self.tokens) and mine.any():
-                    # Longest first, and dealt to and fro.
-                    turn, seat = np.divmod(place, self.world)
-                    dealt = np.lexsort((np.where(turn % 2, -seat, seat), turn, batch))
-                    rows[dealt] = rows[np.lexsort((-self.tokens[chunk][rows], batch))]
-                if mine.any():
-                    yield int(chunk), rows[mine]
+            for chunk in random.permutation(-(-self.records // CHUNK_RECORDS)).tolist():
+                start = chunk * CHUNK_RECORDS
+                size = min(CHUNK_RECORDS, self.records - start)
+                shuffled = random.permutation(size)
+                batch, place = np.divmod(done + np.arange(size), self.config.batch_size)
+                done += size
+                mine = self._owns(place) & ((epoch > first_epoch) | (batch >= skipped))
+                if not mine.any():
+                    continue
+                tokens = lengths(start, start + size)
+                if self.striped:
+                    rows = _striped(batch, place, tokens, self._random(_STRIPES, epoch, chunk))
+                else:
+                    rows = _dealt(shuffled, batch, place, tokens, self.world) if self.world > 1 else shuffled
+                yield start + rows[mine]
 
     def steps(self, examples: Iterable[Example], artificial: Sequence[Example], real_done: int = 0) -> Iterator[Step]:
         """Every remaining update, given the examples that `reads` names."""
@@ -86,9 +94,13 @@ class Stream:
                     picks = self._random(_ARTIFICIAL, done, toss).integers(len(artificial), size=full)
                     mine = [artificial[pick] for pick in picks[self.rank :: self.world]]
                     yield Step(self._cut(mine), full, True, done, self._seed(done, toss + 1))
-            size = min(full, sum(self.chunk_sizes) - done % self.batches_per_epoch * full)
-            mine = list(itertools.islice(examples, len(range(self.rank, size, self.world))))
+            size = min(full, self.records - done % self.batches_per_epoch * full)
+            mine = list(itertools.islice(examples, int(self._owns(np.arange(size)).sum())))
             yield Step(self._cut(mine), size, False, done + 1, self._seed(done, 0))
+
+    def _owns(self, places: Numbers) -> NDArray[np.bool_]:
+        owners = places * self.world // self.config.batch_size if self.striped else places % self.world
+        return owners == self.rank
 
     def _cut(self, examples: list[Example]) -> list[list[Example]]:
         # Every rank must make as many passes as the others, so an empty one gets a row that counts for no aspect.
@@ -100,3 +112,24 @@ class Stream:
 
     def _random(self, *key: int) -> np.random.Generator:
         return np.random.default_rng([self.config.seed, *key])
+
+
+def _dealt(rows: Numbers, batch: Numbers, place: Numbers, tokens: Numbers, world: int) -> Numbers:
+    """Each batch's rows dealt to and fro, longest first, so that the workers' slices are about equally long."""
+    turn, seat = np.divmod(place, world)
+    dealt = np.empty_like(rows)
+    dealt[np.lexsort((np.where(turn % 2, -seat, seat), turn, batch))] = rows[np.lexsort((-tokens[rows], batch))]
+    return dealt
+
+
+def _striped(batch: Numbers, place: Numbers, tokens: Numbers, random: np.random.Generator) -> Numbers:
+    """The row for each place of each batch. The stripes follow one another, from a random row round to it again.
+
+    Where an even place gets one of its stripe's longest rows, the next gets one of its shortest. So the workers'
+    slices are about equally long, though no row can move from one worker to another.
+    """
+    stripe = np.roll(np.sort(place), random.integers(len(place)))
+    length_wanted = random.random(batch[-1] - batch[0] + 1)[batch - batch[0]]
+    rows = np.empty_like(place)
+    rows[np.lexsort((np.where(place % 2, -length_wanted, length_wanted), place))] = np.lexsort((tokens, stripe))
+    return rows

@@ -24,9 +24,7 @@ def prepare(
     ] = False,
     workers: Annotated[
         int | None,
-        Option(
-            min=1, metavar="N", help="Files that Ray Data reads at a time. 1 starts no Ray, nor does a small input."
-        ),
+        Option(min=1, metavar="N", help="Ray Data's tasks at a time. 1 starts no Ray, nor does a small input."),
     ] = None,
     overwrite: Overwrite = False,
     *,
@@ -38,12 +36,12 @@ def prepare(
     from pico_ray.console import say
     from pico_ray.corpus import prepare as corpus
     from pico_ray.corpus.screening import Screen
-    from pico_ray.corpus.tasks import workers_for
+    from pico_ray.corpus.tasks import pool_for
     from pico_ray.paths import CORPUS_FILE
     from pico_ray.readers import find_sources, read_concepts
 
     sources, concepts = find_sources(inputs), read_concepts(vocabulary, reading) if vocabulary else []
-    with writing(out, CORPUS_FILE, overwrite, *inputs) as (folder, _), workers_for(sources, workers) as count:
+    with writing(out, CORPUS_FILE, overwrite, *inputs) as (folder, _), pool_for(sources, workers) as pool:
         (folder / corpus.BAD_FILE).unlink(missing_ok=True)
         screen = Screen(concepts, max_bad_share, keep_unknown_labels, folder / corpus.BAD_FILE)
-        say(f"{corpus.prepare(sources, folder, screen, reading, count)} Saved {folder}.")
+        say(f"{corpus.prepare(sources, folder, screen, reading, pool)} Saved {folder}.")

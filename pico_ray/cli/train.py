@@ -1,5 +1,6 @@
 """The training commands."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -23,6 +24,13 @@ from pico_ray.cli.options import (
 
 if TYPE_CHECKING:
     from pico_ray.readers.options import ReadOptions
+
+
+def _as_begun(reading: "ReadOptions", out: str, overwrite: bool) -> "ReadOptions":
+    """An unfinished run of format 1 has outputs for its MeSH headings as the files spell them."""
+    from pico_ray.paths import output_path, run_format
+
+    return replace(reading, reconcile_headings=overwrite or run_format(output_path(out)) != 1)
 
 
 @reads_files("train")
@@ -49,6 +57,7 @@ def pretrain(
 
     settings = gather_settings(config, assignments, encoder=encoder, workers=workers, epochs=epochs, seed=seed)
     resolved = build_config("pretrain", settings)
+    reading = _as_begun(reading, out, overwrite)
     find_sources(data)  # A missing file is refused before --out is made.
     inputs = read_inputs([], validation, vocabulary, resolved, reading)
     with writing(out, TAGGER_FILE, overwrite or is_unfinished(out), *data, resolved.encoder) as (folder, scratch):
@@ -80,7 +89,7 @@ def finetune(
 
     settings = gather_settings(config, assignments, encoder=encoder, workers=workers, epochs=epochs, seed=seed)
     resolved = build_config("finetune", settings)
-    inputs = read_inputs(train, validation, vocabulary, resolved, reading)
+    inputs = read_inputs(train, validation, vocabulary, resolved, _as_begun(reading, out, overwrite))
     with writing(out, TAGGER_FILE, overwrite or is_unfinished(out), *train, resolved.encoder) as (folder, scratch):
         from pico_ray.training import runs
 
@@ -116,7 +125,7 @@ def sweep(
     loaded = load_space(space, gather_settings(config, []), settings)
     if trials or minutes:
         loaded.trials, loaded.minutes = trials, minutes
-    inputs = read_inputs(train, validation, vocabulary, loaded.base, reading)
+    inputs = read_inputs(train, validation, vocabulary, loaded.base, _as_begun(reading, out, overwrite))
     given = *train, loaded.config.get("encoder")
     with writing(out, TAGGER_FILE, overwrite or is_unfinished(out), *given) as (folder, scratch):
         from pico_ray.tuning import sweep as tuning

@@ -1,1 +1,1 @@
-"""Corpora too large for memory: Ray Data does the work on each record, and the disk holds what is being sorted."""
+"""Corpora too large for memory: Ray Data does the work on each record, and storage holds what is being sorted."""

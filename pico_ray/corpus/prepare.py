@@ -1,68 +1,67 @@
-"""`prepare`: record files of any size to Parquet shards."""
+"""`prepare`: record files of any size to Parquet shards.
+
+One stage of tasks parses the files into runs, by id. Another screens a range of ids at a time and writes its shard.
+"""
 
 import functools
+import json
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from pico_ray.console import progress
-from pico_ray.corpus.entries import ANNOTATIONS, BATCH_RECORDS, STORED, Faults, entry_table, read_batches
-from pico_ray.corpus.screening import Screen
-from pico_ray.corpus.spill import Spill
-from pico_ray.corpus.tasks import spread
+from pico_ray.corpus import sorting
+from pico_ray.corpus.entries import ANNOTATIONS, BATCH_RECORDS, STORED, entry_table, read_batches
+from pico_ray.corpus.screening import Findings, LabelRules, Screen, kept_rows
+from pico_ray.corpus.tasks import Pool
 from pico_ray.errors import UserError
-from pico_ray.paths import CORPUS_FILE, staged, write_json, write_json_lines
+from pico_ray.grouping import runs_within
+from pico_ray.headings import with_ids
+from pico_ray.paths import CORPUS_FILE, read_manifest, staged, write_json, write_json_lines
 from pico_ray.readers import ReadOptions, Source, read_concepts
 from pico_ray.records import ASPECTS, TEXT_KEYS
+from pico_ray.storage import Storage
 from pico_ray.vocabulary import Concept
 
 FORMAT = 2
 VOCABULARY_FILE = "vocabulary.jsonl"
 BAD_FILE = "bad-records.jsonl"
 _SHARD = "shard-{}.parquet"
+_LEAST_TASK_BYTES = 1 << 20
 
 
-class _Batch(NamedTuple):
-    table: pa.Table
-    faults: Faults
-    file: int
-    names: dict[str, str]
-    """The labels' names that are new to this file."""
+@dataclass(frozen=True)
+class Shards:
+    names: list[str]
+    records: int
+    concepts: list[Concept]
+    found: Findings
+
+    @property
+    def summary(self) -> str:
+        return self.found.summary(self.records)
 
 
-def prepare(sources: list[Source], out: Path, screen: Screen, reading: ReadOptions, workers: int) -> str:
-    """Write the corpus to `out` and return a summary. The workers parse; this process handles whole tables."""
+def prepare(sources: list[Source], out: Path, screen: Screen, reading: ReadOptions, pool: Pool) -> str:
+    """Write the corpus to `out`, and return a summary."""
     if not (out / CORPUS_FILE).exists():
         for leftover in out.glob(_SHARD.format("*")):
             leftover.unlink()
     with staged(out, CORPUS_FILE) as folder:
-        spill, read = Spill(folder), 0
-        names: dict[str, tuple[int, str]] = {}
-        work = functools.partial(_read, sources, reading, screen.stop_at_first)
-        with progress("Reading", None, "records") as update:
-            for batch in spread(work, len(sources), min(workers, len(sources))):
-                screen.see(batch.table, batch.faults)
-                spill.add(batch.table)
-                names |= {id: (batch.file, n) for id, n in batch.names.items() if names.get(id, (0,))[0] <= batch.file}
-                update(read := read + len(batch.table))
-        kept, labels = _write_shards(spill, read, screen, folder)
-        screen.judge(len(sources), reading)
-        if not kept:
-            raise UserError(f"No record of {sources[0].name} has both an abstract and labels. {screen.summary(0)}")
-        concepts = screen.concepts or [
-            Concept(id, names.get(id, (0, id))[1] or id, aspect=aspect) for aspect, id in sorted(labels)
-        ]
-        write_json_lines(folder / VOCABULARY_FILE, (concept.row() for concept in concepts))
-        write_json(
-            folder / CORPUS_FILE,
-            {"format": FORMAT, "records": kept, "dropped": dict(sorted((+screen.dropped).items()))},
-        )
-    return screen.summary(kept)
+        shards = write_shards(sources, Storage(str(folder)), screen, reading, pool.beside([str(folder)]))
+        write_json_lines(folder / VOCABULARY_FILE, (concept.row() for concept in shards.concepts))
+        dropped = dict(sorted((+shards.found.dropped).items()))
+        write_json(folder / CORPUS_FILE, {"format": FORMAT, "records": shards.records, "dropped": dropped})
+    return shards.summary
+
+
+def corpus_shards(folder: Path) -> list[str]:
+    manifest = read_manifest(folder / CORPUS_FILE, "prepared corpus", FORMAT)
+    return [name for name in manifest["files"] if name.endswith(".parquet")]
 
 
 def corpus_concepts(folder: Path) -> list[Concept]:
@@ -71,36 +70,91 @@ def corpus_concepts(folder: Path) -> list[Concept]:
     return read_concepts(str(path)) if path.stat().st_size else []
 
 
-def _read(sources: list[Source], reading: ReadOptions, stop_at_first: bool, file: int) -> Iterator[_Batch]:
-    arrival, known = file << 40, dict[str, str]()
-    for records, faults in read_batches(sources[file], reading, stop_at_first):
-        names: dict[str, str] = {}
-        for record in records:
-            names |= record.history.label_names
-        names = dict(names.items() - known.items())
-        yield _Batch(entry_table(records, arrival), faults, file, names)
-        arrival, known = arrival + len(records), known | names
+def write_shards(sources: list[Source], folder: Storage, screen: Screen, reading: ReadOptions, pool: Pool) -> Shards:
+    work, found = folder / "work", Findings()
+    runs: list[sorting.Run] = []
+    files = list(runs_within(_LEAST_TASK_BYTES, enumerate(sources), lambda file: file[1].size()))
+    read = functools.partial(_read, work, reading, screen.stop_at_first)
+    beside_the_files = pool.beside(source.path for source in sources if source.is_local)
+    for written, findings in beside_the_files.map("Reading", read, files):
+        runs += written
+        found.add(findings)
+        screen.check(found)
+
+    parts = sorting.partition(pool, work, runs)
+    write = functools.partial(_write_shard, work, folder, screen.label_rules(found, reading))
+    names, records, labels = [], 0, set[tuple[str, str]]()
+    for number, (count, used, findings) in enumerate(pool.map("Writing", write, list(enumerate(parts)))):
+        if count:
+            names.append(_shard_name(number))
+        records, labels = records + count, labels | used
+        found.add(findings)
+        screen.check(found)
+
+    if screen.bad_file and found.messages:
+        with screen.bad_file.open("wb") as file:
+            file.writelines(map((work / "bad").read, (work / "bad").names()))
+    work.clear()
+    screen.judge(found, len(sources), reading)
+    if not records:
+        raise UserError(f"No record of {sources[0].name} has both an abstract and labels. {found.summary(0)}")
+    if screen.concepts:
+        return Shards(names, records, screen.concepts_for(labels, found, reading), found)
+    concepts = [Concept(id, found.names.get(id) or id, aspect=aspect) for aspect, id in sorted(labels)]
+    return Shards(names, records, concepts, found)
 
 
-def _write_shards(spill: Spill, total: int, screen: Screen, folder: Path) -> tuple[int, set[tuple[str, str]]]:
+def _read(
+    work: Storage, reading: ReadOptions, stop_at_first: bool, files: list[tuple[int, Source]]
+) -> tuple[list[sorting.Run], Findings]:
+    found = Findings()
+
+    def tables() -> Iterator[pa.Table]:
+        for number, source in files:
+            arrival = number << 40
+            for batch, (records, faults) in enumerate(read_batches(source, reading, stop_at_first)):
+                found.see(records, faults)
+                _write_bad(work, f"1-{number:09}-{batch:09}", found)
+                yield entry_table(records, arrival)
+                arrival += len(records)
+
+    return sorting.write_runs(work, f"files-{files[0][0]}", tables()), found
+
+
+def _write_shard(
+    work: Storage, folder: Storage, rules: LabelRules, job: tuple[int, sorting.Part]
+) -> tuple[int, set[tuple[str, str]], Findings]:
     """Returns the number of records written, and their labels with their aspects."""
-    kept = done = shards = 0
-    labels: set[tuple[str, str]] = set()
-    with progress("Writing", total, "records") as update:
-        for part in spill.parts():
-            if len(table := _usable(screen.sift(part), screen.dropped)):
-                pq.write_table(
-                    table,
-                    folder / _SHARD.format(f"{shards:05}"),
-                    compression="zstd",
-                    row_group_size=BATCH_RECORDS,
-                    use_dictionary=[f"{aspect}.list.element" for aspect in ASPECTS],
-                    write_statistics=False,
-                )
-                kept, shards = kept + len(table), shards + 1
-                labels |= {(a, label) for a in ASPECTS for label in pc.unique(pc.list_flatten(table[a])).to_pylist()}
-            update(done := done + len(part))
-    return kept, labels
+    (number, part), found = job, Findings()
+    table = _usable(kept_rows(sorting.read_part(work, part), rules, found), found.dropped)
+    _write_bad(work, f"2-{number:09}", found)
+    if rules.heading_ids:
+        headings = [labels and with_ids(labels, rules.heading_ids) for labels in table["mesh"].to_pylist()]
+        table = table.set_column(STORED.get_field_index("mesh"), "mesh", pa.array(headings, table["mesh"].type))
+    if len(table):
+        content = pa.BufferOutputStream()
+        pq.write_table(
+            table,
+            content,
+            compression="zstd",
+            row_group_size=BATCH_RECORDS,
+            use_dictionary=[f"{aspect}.list.element" for aspect in ASPECTS],
+            write_statistics=False,
+        )
+        folder.write(_shard_name(number), content.getvalue())
+    labels = {(aspect, label) for aspect in ASPECTS for label in pc.unique(pc.list_flatten(table[aspect])).to_pylist()}
+    return len(table), labels, found
+
+
+def _shard_name(number: int) -> str:
+    return _SHARD.format(f"{number:05}")
+
+
+def _write_bad(work: Storage, name: str, found: Findings) -> None:
+    if found.bad:
+        lines = "".join(json.dumps(fault._asdict(), ensure_ascii=False) + "\n" for fault in found.bad)
+        (work / "bad").write(name, lines.encode(errors="backslashreplace"))
+        found.bad.clear()
 
 
 def _usable(table: pa.Table, dropped: Counter[str]) -> pa.Table:

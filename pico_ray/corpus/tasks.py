@@ -1,57 +1,86 @@
-"""The same function over many pieces of work, in this process or in Ray Data's tasks."""
+"""The stages of a corpus's pipeline. Ray Data's tasks read from storage and write to it, and return only counts."""
 
 import contextlib
 import os
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import pyarrow as pa
 
-from pico_ray import cluster
+from pico_ray import cluster, placement, preflight
+from pico_ray.console import progress, waiting
+from pico_ray.errors import UserError
 from pico_ray.readers import Source
 
-T = TypeVar("T")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 RAY_BYTES = 2 << 30
 """Starting Ray pays once the size of the input, times the cores that would otherwise be idle, is above this."""
-_BLOCK_BYTES = 4 << 20
-_BLOCKS_PER_TASK = 8
+_WAIT_MINUTES = 30
 
 
-def spread(work: Callable[[int], Iterator[T]], pieces: int, workers: int) -> Iterator[T]:
-    """All that `work` yields for each piece, in any order. With several workers, Ray must be connected."""
-    if workers <= 1:
-        for piece in range(pieces):
-            yield from work(piece)
-        return
-    import ray.data
+@dataclass(frozen=True)
+class Pool:
+    """Where the stages run."""
 
-    def task(batch: dict[str, Any]) -> Iterator[pa.Table]:
-        for piece in batch["id"].tolist():
-            for result in work(piece):
-                yield pa.table({"result": [pickle.dumps(result, pickle.HIGHEST_PROTOCOL)]})
+    in_ray: bool = False
+    size: int | None = None
+    """Most tasks at a time. None: as many as the cluster has CPUs."""
+    pinned: bool = False
+    """To this node."""
 
-    dataset = ray.data.range(pieces, override_num_blocks=pieces)
-    # Left alone, Ray Data would let the tasks run ahead of this process until they fill half the object store.
-    options, dataset.context.target_max_block_size = dataset.context.execution_options, _BLOCK_BYTES
-    options.resource_limits = options.resource_limits.copy(
-        object_store_memory=workers * _BLOCKS_PER_TASK * _BLOCK_BYTES
-    )
-    options.preserve_order = False
-    dataset = dataset.map_batches(task, batch_size=None, compute=ray.data.TaskPoolStrategy(size=workers))
-    with cluster.user_errors():
-        for table in dataset.iter_batches(batch_format="pyarrow", batch_size=None):
-            yield from (pickle.loads(result.as_buffer()) for result in table["result"])
+    def beside(self, paths: Iterable[str]) -> "Pool":
+        """This pool, on nodes that have these files."""
+        return replace(self, pinned=self.pinned or (self.in_ray and preflight.only_here(paths)))
+
+    def map(self, title: str, work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+        """`work` on each item, in order. Ray may call it twice for one item, so it must write under the same names."""
+        results = self._in_tasks(work, items) if self.in_ray and items else map(work, items)
+        with waiting(title), progress(title, len(items), "parts") as update:
+            for done, result in enumerate(results, 1):
+                update(done)
+                yield result
+
+    def _in_tasks(self, work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+        import ray.data
+
+        def task(batch: dict[str, Any]) -> pa.Table:
+            os.environ["TOKENIZERS_PARALLELISM"] = "false"  # A task has one CPU.
+            results: list[Result | UserError] = []
+            try:
+                results += (work(items[number]) for number in batch["id"])
+            except UserError as error:
+                results.append(error)  # Raised here, it would arrive inside Ray's traceback and advice.
+            return pa.table({"result": [pickle.dumps(result) for result in results]})
+
+        dataset = ray.data.range(len(items), override_num_blocks=len(items))
+        if self.pinned:
+            node = ray.get_runtime_context().get_node_id()
+            dataset.context.execution_options.label_selector = {"ray.io/node-id": node}
+        dataset = dataset.map_batches(task, batch_size=None, compute=ray.data.TaskPoolStrategy(size=self.size))
+        for table in dataset.iter_batches(batch_format="pyarrow", batch_size=None, prefetch_batches=0):
+            for result in map(pickle.loads, table["result"].to_pylist()):
+                if isinstance(result, UserError):
+                    raise result
+                yield result
 
 
 @contextlib.contextmanager
-def workers_for(sources: list[Source], wanted: int | None) -> Iterator[int]:
-    """Yield how many files to read at a time, with Ray connected if that is more than one."""
-    if not wanted and not cluster.is_given():
-        size = sum(source.filesystem.size(source.path) or 0 for source in sources)
-        wanted = None if size * ((os.cpu_count() or 1) - 1) > RAY_BYTES else 1
-    if wanted == 1 or len(sources) == 1:
-        yield 1
-    else:
-        with cluster.connect(wanted):
-            yield wanted or cluster.most_cpus()
+def pool_for(sources: list[Source], workers: int | None) -> Iterator[Pool]:
+    """A pool of `workers` tasks, or with None one that suits the input. Ray is connected if the pool needs it."""
+    if not workers and not cluster.is_given():
+        idle_cores = (os.cpu_count() or 1) - 1
+        workers = None if sum(source.size() for source in sources) * idle_cores > RAY_BYTES else 1
+    if workers == 1:
+        yield Pool()
+        return
+    with cluster.connect(workers):
+        offered = placement.capacity()
+        if workers:
+            count = min(workers, offered.room()) if offered.known else workers
+        else:
+            count = min(len(sources), offered.without_gpus().room() or offered.room())
+        placement.grow(placement.Plan(max(1, count)), _WAIT_MINUTES, exactly=bool(workers))
+        yield Pool(True, workers)

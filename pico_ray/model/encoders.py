@@ -14,9 +14,10 @@ import torch.nn.functional as F
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from pico_ray.batching.batch import Batch, Segments, runs_within
+from pico_ray.batching.batch import Batch, Segments
 from pico_ray.batching.examples import Windower
 from pico_ray.errors import UserError
+from pico_ray.grouping import runs_within
 from pico_ray.model.inference import Int8Linear, int8_pays
 from pico_ray.model.layers import Layer, Norm, after_attention, attend, attend_from_first, compiled, dropout
 from pico_ray.model.stored import StoredBert, StoredTokenizer, stored_settings

@@ -7,12 +7,13 @@ from functools import partial
 import numpy as np
 import torch
 
-from pico_ray.batching.batch import Batch, runs_within, token_budget
+from pico_ray.batching.batch import Batch, token_budget
 from pico_ray.batching.cache import StateCache
 from pico_ray.batching.examples import Windower
 from pico_ray.config import FOLDS, Config
 from pico_ray.console import progress
 from pico_ray.errors import UserError
+from pico_ray.grouping import runs_within
 from pico_ray.hardware import side_by_side
 from pico_ray.model.network import Network
 from pico_ray.ranking.candidates import Candidates, Finder, Ints

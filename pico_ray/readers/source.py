@@ -69,6 +69,20 @@ class Source:
     def suffix(self) -> str:
         return PurePosixPath(self.path.lower().removesuffix(".gz")).suffix
 
+    @property
+    def is_local(self) -> bool:
+        return "file" in self.filesystem.protocol
+
+    def size(self) -> int:
+        return self.filesystem.size(self.path) or 0
+
+    def stamps(self) -> list[str]:
+        """What changes when the content does: the size and times of each file that is read for it."""
+        paths = [self.path, self.with_suffix(".txt").path] if self.suffix == ".ann" else [self.path]
+        files = {name: info for path in paths for name, info in self.filesystem.find(path, detail=True).items()}
+        keys = ("size", "mtime", "created")
+        return [f"{name} {self.part} {[info.get(key) for key in keys]}" for name, info in sorted(files.items())]
+
     def with_suffix(self, suffix: str) -> "Source":
         name, path = (text.removesuffix(PurePosixPath(self.path).suffix) + suffix for text in (self.name, self.path))
         return Source(name, self.filesystem, path)

@@ -12,8 +12,9 @@ import ray
 import ray.data
 import torch
 
-from pico_ray.cluster import READER_SHARE, on_node, plan
+from pico_ray.cluster import on_node
 from pico_ray.config import build_config
+from pico_ray.placement import Plan, acquire
 from pico_ray.records import Record
 from pico_ray.writers.entries import Tags
 from pico_ray.writers.spool import Spool
@@ -21,11 +22,14 @@ from pico_ray.writers.spool import Spool
 if TYPE_CHECKING:
     from pico_ray.tagging.commands import Setup
 
+# Workers that reserved every CPU would leave Ray Data waiting for ever.
+_READER_SHARE = 0.25
+
 
 class _Worker:
-    def __init__(self, parcels: list[Any], threads: int) -> None:
+    def __init__(self, parcels: list[Any], plan: Plan) -> None:
         setup, files = ray.get(parcels[0])
-        torch.set_num_threads(threads)
+        torch.set_num_threads(plan.threads())
         self.threshold = setup.threshold
         with tempfile.TemporaryDirectory() as folder:
             for name, content in files.items():
@@ -40,7 +44,7 @@ class _Worker:
 def tag_groups(setup: "Setup", spool: Spool[Record], first: int, workers: int) -> Iterator[list[Tags]]:
     """The tags of each group from `first` on, in order. A group is one row, so it is batched as in one process."""
     count = len(spool.starts) - first
-    placed = plan(build_config("finetune", {"device": setup.device}), min(workers, count))
+    placed = acquire(build_config("finetune", {"device": setup.device}), min(workers, count))
     parcel = ray.put((setup, {path.name: path.read_bytes() for path in setup.files()}))
 
     def read(numbers: pa.Table) -> pa.Table:
@@ -56,9 +60,9 @@ def tag_groups(setup: "Setup", spool: Spool[Record], first: int, workers: int) -
     )
     tags = texts.map_batches(
         _Worker,
-        fn_constructor_args=([parcel], placed.threads),
+        fn_constructor_args=([parcel], placed),
         compute=ray.data.ActorPoolStrategy(size=placed.count),
-        num_cpus=placed.cpus - READER_SHARE,
+        num_cpus=placed.cpus - _READER_SHARE,
         num_gpus=placed.gpus,
         **tables,
     )

@@ -1,7 +1,6 @@
 """What `evaluate` does with a loaded tagger."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +10,11 @@ from rich.table import Column, Table
 
 from pico_ray.console import say
 from pico_ray.errors import UserError
+from pico_ray.headings import in_terms_of
 from pico_ray.records import ASPECTS, Record
 from pico_ray.tagging.commands import tagged
 from pico_ray.tagging.evaluation import CALIBRATION_FLOOR, CURVE_FLOOR, evaluate, evaluate_spans
 from pico_ray.tagging.tagger import Tagger
-from pico_ray.vocabulary import Concept
 
 
 def evaluate_records(tagger: Tagger, records: Sequence[Record], plots: Path | None = None) -> dict[str, Any]:
@@ -32,24 +31,13 @@ def evaluate_records(tagger: Tagger, records: Sequence[Record], plots: Path | No
     tags = [pico for _, pico in tagged(tagger, records, len(records), floor)]
     results = evaluate_spans(records, tags) if of_spans else {}
     if of_concepts:
-        records = _headings_by_id(records, concepts)
+        records = in_terms_of(concepts, records)
         results |= evaluate(records, tags, concepts, tagger.threshold_of) | {"threshold": tagger.threshold}
     if plots:
         from pico_ray.tagging.plots import draw_plots
 
         say(f"Saved {' and '.join(map(str, draw_plots(records, tags, concepts, tagger.threshold_of, plots)))}.")
     return results | {"records": len(records)}
-
-
-def _headings_by_id(records: Sequence[Record], concepts: Sequence[Concept]) -> list[Record]:
-    """MEDLINE text and BioASQ give MeSH headings by name, where PubMed's XML gives their ids."""
-    headings = [concept for concept in concepts if concept.aspect in ("mesh", None)]
-    ids = {concept.name: concept.id for concept in headings} | {concept.id: concept.id for concept in headings}
-
-    def renamed(labels: dict[str, list[str]]) -> dict[str, list[str]]:
-        return labels | {"mesh": list(dict.fromkeys(ids.get(label, label) for label in labels["mesh"]))}
-
-    return [replace(record, labels=renamed(record.labels)) if "mesh" in record.labels else record for record in records]
 
 
 def print_results(results: dict[str, Any], labels: bool) -> None:

@@ -1,5 +1,6 @@
 """Checkpoints: one safetensors file each, named after its batch and its checksum, that suits any number of workers."""
 
+import contextlib
 import json
 import re
 import time
@@ -75,6 +76,12 @@ class Checkpoints:
             say(f"The checkpoint {self._folder}/{name} is damaged, so it is passed over.")
             self._folder.remove(name)
         return State()
+
+    def copy_from(self, other: "Checkpoints") -> None:
+        for name in other.names():
+            # Its owner may be running, and have deleted it since.
+            with contextlib.suppress(UserError):
+                self._folder.write(name, other._folder.read(name))
 
     def names(self) -> list[str]:
         """Oldest first."""

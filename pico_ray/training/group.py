@@ -1,188 +1,197 @@
-"""A job on several workers: Ray Train starts them, Ray Data feeds them, and DeepSpeed keeps them in step."""
+"""A job on several workers. Ray Train starts them, watches them and replaces them; DeepSpeed keeps them in step.
+
+The checkpoints are ours and not Ray Train's, which have no checksum, count only once its controller has heard of them,
+and could not be shared with a run in one process. A new group finds the last one on storage.
+"""
 
 import contextlib
+import json
 import os
-import pickle
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pyarrow.parquet as pq
-import ray
-import ray.data
-from ray.exceptions import RayActorError
-from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
-from ray.train.torch import TorchConfig, TorchTrainer
-from ray.train.v2._internal.exceptions import WorkerGroupStartupTimeoutError
+import torch
+from ray.exceptions import OutOfMemoryError, RayActorError
+from ray.train import FailureConfig, RunConfig, ScalingConfig
+from ray.train.torch import TorchConfig
 
-from pico_ray import cluster, reach
-from pico_ray.config import Config
-from pico_ray.console import say
+from pico_ray import cluster, placement
+from pico_ray.console import Activity, say, waiting
 from pico_ray.errors import UserError
-from pico_ray.paths import LOG_FILE
-from pico_ray.storage import Storage
+from pico_ray.hardware import keep_freed_memory
+from pico_ray.placement import Plan
 from pico_ray.training.checkpoints import Checkpoints
+from pico_ray.training.events import Report, Started, activity_after, from_plain
 from pico_ray.training.job import Job
-from pico_ray.training.loop import Report, Stopped, resume
-from pico_ray.training.mailbox import Mailbox
-from pico_ray.training.unfinished import HOW_TO_CONTINUE
+from pico_ray.training.loop import Stopped, explain_memory
+from pico_ray.training.ray_private import AbortableTrainer
+from pico_ray.training.supervision import Losses, Supervisor, cause_of_loss
 from pico_ray.training.validation import Validation
-from pico_ray.training.worker import Finished, Orders
+from pico_ray.training.worker import POLL_SECONDS, STOP_FILE, Assignment, work
+
+_SECONDS_TO_PLACE = 20
+"""After this long, Ray Train looks again at how many workers fit."""
+
+
+class _NodeLost(Exception):
+    """The cluster can no longer hold the whole group."""
 
 
 def train_on_workers(
-    plan: cluster.Plan, scratch: Path, job: Job, report: Report, checkpoints: Checkpoints
+    plan: Plan, name: str, scratch: Path, job: Job, report: Report, checkpoints: Checkpoints
 ) -> Validation:
-    """Train `job.tagger`. When a worker is lost, a new group goes on from the last checkpoint."""
-    config, failures, waiting_since = job.config, 0, time.monotonic()
-    lengths = (pq.read_table(path, columns=["lengths"])["lengths"].combine_chunks() for path in job.data.chunks)
-    tokens = [np.add.reduceat(np.asarray(c.values), np.asarray(c.offsets)[:-1], dtype=np.int32) for c in lengths]
-    with _shared_chunks(job, scratch, checkpoints.run) as chunks:
-        orders = Orders(job, resume(checkpoints, report), plan, checkpoints.run, chunks, tokens)
-        while True:
-            try:
-                with cluster.user_errors():
-                    finished = _attempt(orders, scratch, report, checkpoints.stop_wanted)
-                break
-            except (TrainingFailedError, RayActorError) as error:
-                if checkpoints.stop_wanted():
-                    raise Stopped from None
-                if isinstance(getattr(error, "controller_failure", None), WorkerGroupStartupTimeoutError):
-                    _keep_waiting(orders.plan, time.monotonic() - waiting_since, config)
-                else:
-                    say(f"A worker was lost: {_cause(error)}")
-                    state, waiting_since = resume(checkpoints, report), time.monotonic()
-                    failures = 1 if state.real_done > orders.state.real_done else failures + 1
-                    orders = replace(orders, state=state)
-                    if failures > config.restarts:
-                        raise UserError(
-                            f"Workers were lost {failures} time(s) in a row, and restarts is {config.restarts}. "
-                            f"{LOG_FILE} has the details. {HOW_TO_CONTINUE}"
-                        ) from None
-            # If a node is gone and none can take its place, fewer workers go on. If none is left, wait for one.
-            reach.wait_for_verdicts()
-            with contextlib.suppress(UserError):
-                same_kind = config.model_copy(update={"device": "cuda" if plan.gpus else "cpu"})
-                orders = replace(orders, plan=cluster.plan(same_kind, None, plan.count))
-    job.adopt(finished.result.weights, finished.result.threshold).calibrate(finished.calibration)
-    job.curves = finished.curves
-    return finished.result
-
-
-@contextlib.contextmanager
-def _shared_chunks(job: Job, scratch: Path, run: Storage) -> Iterator[Storage]:
-    if not job.config.storage:
-        yield Storage(str(scratch))
-        return
-    folder = run / "chunks"
-    try:
-        for path in (Path(str(chunk)) for chunk in job.data.chunks):
-            folder.write(path.name, path.read_bytes())
-        yield folder
-    finally:
-        with contextlib.suppress(UserError):
-            folder.clear()
-
-
-def _keep_waiting(plan: cluster.Plan, seconds: float, config: Config) -> None:
-    if seconds > 60 * config.wait_minutes:
-        raise UserError(
-            f"The cluster had no room for {plan.count} worker(s) within wait_minutes ({config.wait_minutes:g}). "
-            "See `ray status`, or lower --workers."
-        )
-    say(f"Waiting for the cluster to have room for {plan.count} worker(s).")
-
-
-def _cause(error: Exception) -> str:
-    """Ray's own notice of a death, rather than what the survivors made of it."""
-    causes = list(getattr(error, "worker_failures", {}).values()) or [error]
-    if any(isinstance(getattr(cause, "health_check_failure", cause), RayActorError) for cause in causes):
-        return "its process or its node has ended."
-    return f"{type(causes[0]).__name__}: {str(causes[0]).strip().partition(chr(10))[0][:200]}"
-
-
-class _Trainer(TorchTrainer):
-    _controller: Any = None
-
-    def _register_sigint_handler(self, controller: Any) -> None:
-        """Ray's handler of Ctrl-C would abort the workers before they have taken a checkpoint."""
-        self._controller = controller
-
-    def abort(self) -> None:
-        if self._controller:
-            ray.kill(self._controller)
-
-
-def _attempt(orders: Orders, scratch: Path, report: Report, stop_wanted: Callable[[], bool]) -> Finished:
-    """Run one group of workers. The first sends its events here, so that this process alone reports."""
-    plan, here = orders.plan, cluster.on_node(ray.get_runtime_context().get_node_id())
-    mailbox = ray.remote(num_cpus=0, **here)(Mailbox).remote()
-    cpus = min(plan.cpus, 1) if plan.gpus else plan.cpus
-
-    def work(arguments: dict[str, Any]) -> None:
-        # Imported here because Ray Train's controller unpickles this function too, and would wait for transformers.
-        from pico_ray.training import worker
-
-        worker.work(ray.get(arguments["orders"]), arguments["mailbox"])
-
-    # It would cost a process for each group, and a lost node is handled alike with or without notice.
-    os.environ["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] = "0"
-    trainer = _Trainer(
-        work,
-        train_loop_config={"orders": ray.put(orders), "mailbox": mailbox},
-        scaling_config=ScalingConfig(
-            num_workers=plan.count,
-            use_gpu=plan.gpus > 0,
-            resources_per_worker={
-                "CPU": int(100 * cpus * (1 - cluster.READER_SHARE)) / 100,
-                **({"GPU": plan.gpus} if plan.gpus else {}),
-            },
-        ),
-        # NCCL refuses two ranks on one GPU.
-        torch_config=TorchConfig(
-            backend="nccl" if plan.gpus == 1 else "gloo", timeout_s=round(60 * orders.job.config.wait_minutes)
-        ),
-        run_config=RunConfig(
-            name="train",
-            storage_path=str(scratch),
-            # Ray would retry these for ever, and with the same number of workers.
-            failure_config=FailureConfig(controller_failure_limit=0, max_preemption_failures=0),
-        ),
-    )
-    finished: list[Finished] = []
-    ended = False
-
-    def relay() -> None:
+    """Train `job.tagger`. Once the group has given its resources back, the tagger is finished with one worker's."""
+    if (state := checkpoints.latest()).over:
+        report(Started(state.real_done))
+    else:
+        del state
+        checkpoints.run.write(STOP_FILE, b"")
         try:
-            last = False
-            while not last:
-                last = ended
-                if stop_wanted():
-                    mailbox.stop.remote()
-                for event in map(pickle.loads, ray.get(mailbox.take.remote(0.0 if last else 0.25))):
-                    if isinstance(event, Finished):
-                        finished.append(event)
-                    else:
-                        report(event)
-        except BaseException:
-            trainer.abort()
-            raise
-
-    with ThreadPoolExecutor(1) as pool:
-        relayed = pool.submit(relay)
-        try:
-            trainer.fit()
+            _Group(Assignment(job, plan, checkpoints.run), name, scratch, report, checkpoints.stop_wanted).train()
         finally:
-            ended = True
-            trainer.abort()
-            try:
-                relayed.result()
-            finally:
-                ray.kill(mailbox)
-    if not finished:
+            with contextlib.suppress(UserError):
+                checkpoints.run.remove(STOP_FILE)
+        state = checkpoints.latest()
+    if checkpoints.stop_wanted():
         raise Stopped
-    return finished[0]
+    best = state.best
+    assert state.over and best
+
+    def finish() -> tuple[Validation, dict[str, Any], Any]:
+        keep_freed_memory()
+        with explain_memory(job.config):
+            job.network.to(torch.device("cuda" if plan.gpus else "cpu"))
+            return job.finish(best), job.tagger.calibration(), job.curves
+
+    with waiting("Calibrating the tagger"):
+        result, calibration, job.curves = placement.run_alone(plan, job.config.wait_minutes, finish)
+    job.adopt(best.weights, result.threshold).calibrate(calibration)
+    return result
+
+
+class _Group:
+    def __init__(
+        self, assignment: Assignment, name: str, scratch: Path, report: Report, stop_wanted: Callable[[], bool]
+    ) -> None:
+        self._assignment, self._name, self._scratch = assignment, name, scratch
+        self._report, self._stop_wanted = report, stop_wanted
+        self._plan, self._config = assignment.plan, assignment.job.config
+        self._file, self._losses = scratch / "messages.jsonl", Losses(self._config.restarts)
+        self._workers = self._plan.count
+        self._waiting_since: float | None = None
+        """While there is no group."""
+        self._has_run = self._elastic = False
+        self._activity = Activity("")
+
+    def train(self) -> None:
+        """Ray Train replaces lost workers. This loop is for what it cannot do: replace its controller, or turn elastic.
+
+        The group is not elastic from the first, or it would start on whichever node came up first.
+        """
+        os.environ.update(
+            RAY_TRAIN_HEALTH_CHECK_INTERVAL_S=str(POLL_SECONDS),
+            RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S=str(_SECONDS_TO_PLACE),
+            # It would cost a process, and a lost node is handled alike with or without notice.
+            RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0",
+            RAY_TRAIN_ENABLE_STATE_TRACKING="1" if cluster.is_given() else "0",  # For the dashboard.
+            RAY_CHDIR_TO_TRIAL_DIR="0",
+        )
+        self._waiting_since = time.monotonic()
+        with waiting(f"Waiting for Ray to start {self._plan.count} worker(s)") as self._activity:
+            while True:
+                try:
+                    with cluster.user_errors():
+                        return self._fit()
+                except _NodeLost:
+                    self._elastic = True
+                except (RayActorError, OutOfMemoryError) as error:
+                    self._take({"lost": cause_of_loss([error])})
+
+    def _fit(self) -> None:
+        self._file.write_bytes(b"")
+        trainer, ended = self._trainer(), threading.Event()
+
+        def follow() -> None:
+            try:
+                self._follow(ended)
+            except BaseException:
+                while not ended.wait(0.1):
+                    trainer.abort()
+                raise
+
+        with trainer.leaving_nothing(), ThreadPoolExecutor(1) as pool:
+            following = pool.submit(follow)
+            try:
+                trainer.fit()
+            finally:
+                ended.set()
+                following.result()
+
+    def _trainer(self) -> AbortableTrainer:
+        plan, assignment = self._plan, self._assignment
+        return AbortableTrainer(
+            # Not as train_loop_config, which the dashboard shows: the storage's URI may hold credentials.
+            lambda: work(assignment),
+            scaling_config=ScalingConfig(
+                num_workers=(1, plan.count) if self._elastic else plan.count,
+                use_gpu=plan.gpus > 0,
+                resources_per_worker=plan.resources,
+            ),
+            # NCCL refuses two ranks on one GPU.
+            torch_config=TorchConfig(
+                backend="nccl" if plan.gpus == 1 else "gloo", timeout_s=round(60 * self._config.wait_minutes)
+            ),
+            run_config=RunConfig(
+                name=self._name,
+                storage_path=str(self._scratch),
+                failure_config=FailureConfig(max_failures=-1),
+                callbacks=[Supervisor(self._file, self._losses)],
+            ),
+        )
+
+    def _follow(self, ended: threading.Event) -> None:
+        """Take the controller's messages until the run has ended. Raising aborts it."""
+        stopping, unread = False, b""
+        with self._file.open("rb") as file:
+            while True:
+                last = ended.wait(POLL_SECONDS / 2)
+                *lines, unread = (unread + file.read()).split(b"\n")
+                for line in lines:
+                    self._take(json.loads(line))
+                if last:
+                    return
+                if self._waiting_since is not None:
+                    self._keep_waiting(time.monotonic() - self._waiting_since)
+                elif self._stop_wanted() and not stopping:
+                    self._assignment.run.write(STOP_FILE, b"stop")
+                    stopping = True
+
+    def _keep_waiting(self, seconds: float) -> None:
+        if self._stop_wanted():
+            raise Stopped
+        if seconds > 60 * self._config.wait_minutes:
+            raise placement.no_room(self._plan.count, self._config.wait_minutes)
+        if self._has_run and not self._elastic and self._plan.count > 1 and not placement.fits(self._plan):
+            raise _NodeLost
+
+    def _take(self, message: dict[str, Any]) -> None:
+        if "lost" in message:
+            say(f"A worker was lost: {message['lost']}")
+            self._waiting_since = time.monotonic()
+            self._activity.change("Waiting for the cluster to have room for new workers")
+        elif "workers" in message:
+            if message["workers"] != self._workers:
+                say(f"Using {message['workers']} worker(s) of {self._plan.count}, as many as the cluster can hold.")
+            self._workers, self._waiting_since, self._has_run = message["workers"], None, True
+        elif "busy" in message:
+            self._activity.change(message["busy"])
+        else:
+            event = from_plain(message)
+            self._report(event)
+            if not isinstance(event, Started):
+                self._activity.change(activity_after(event))
+        self._losses.see(message)

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
 from pico_ray.console import say
 from pico_ray.corpus.entries import ANNOTATIONS, entry_table, read_batches
-from pico_ray.corpus.screening import Screen
-from pico_ray.corpus.spill import ORDER
+from pico_ray.corpus.screening import Findings, Screen, kept_rows
+from pico_ray.corpus.sorting import ORDER
 from pico_ray.errors import UserError
+from pico_ray.headings import renamed
 from pico_ray.readers import ReadOptions, find_sources, read_concepts
 from pico_ray.records import Record, shuffle_key
+from pico_ray.training.data import Shuffled
+from pico_ray.training.rows import RowsInMemory
+from pico_ray.training.split import SplitRules, split_records
 from pico_ray.vocabulary import Concept
 
 if TYPE_CHECKING:
@@ -42,12 +46,15 @@ class Inputs:
         ]
         return hashlib.sha256(repr((sets, self.concepts)).encode()).hexdigest()
 
-    def rows(self, config: Config, windower: Windower) -> tuple[list[tuple[Record, Example]], int]:
+    def shuffled(self, config: Config, windower: Windower) -> Shuffled:
         key = (config.encoder, config.window)
         if key not in self.tokens:
             self.tokens[key] = windower([record.text for record in self.records])
-        rows = zip(self.records, self.tokens[key], strict=True)
-        return sorted(rows, key=lambda row: (shuffle_key(row[0].text, config.seed), row[0].id)), len(self.records)
+        pairs = zip(self.records, self.tokens[key], strict=True)
+        in_order = sorted(pairs, key=lambda pair: (shuffle_key(pair[0].text, config.seed), pair[0].id))
+        split = split_records(in_order, SplitRules.of(config, len(in_order), self.validation), windower)
+        held = [record for record, fold in split.sample if fold == 0]
+        return Shuffled(len(in_order), RowsInMemory(split), split.tally, held, split.held_spans)
 
     def validation_keys(self, seed: int) -> set[int]:
         return {shuffle_key(record.text, seed) for record in self.validation}
@@ -74,33 +81,43 @@ def read_inputs(
     reading: ReadOptions = TRAINING,
 ) -> Inputs:
     concepts = read_concepts(vocabulary, reading) if vocabulary else []
-    rules = (config.max_bad_share, config.keep_unknown_labels) if config else ()
-    records, held_out = (
-        read_labelled(patterns, reading, Screen(concepts, *rules)) if patterns else []
-        for patterns in (train, [validation] if isinstance(validation, str) else validation)
-    )
-    inputs = Inputs(records, held_out, concepts, reading)
+    screen = Screen(concepts, config.max_bad_share, config.keep_unknown_labels) if config else Screen(concepts)
+    records, named = _read(train, reading, screen) if train else ([], concepts)
+    held_out: list[Record] = []
+    if validation:
+        # These are spelled as the training data is, once that is known.
+        patterns = [validation] if isinstance(validation, str) else validation
+        held_out, _ = _read(patterns, replace(reading, reconcile_headings=False), screen)
+    inputs = Inputs(records, held_out, named, reading)
     if held_out:
         inputs.keep_out_of_validation({shuffle_key(record.text, 0) for record in records}, 0)
     return inputs
 
 
-def read_labelled(patterns: list[str], reading: ReadOptions = TRAINING, screen: Screen | None = None) -> list[Record]:
-    """The records with text and labels, in order. Unless `screen` bears them, a bad one raises UserError."""
-    sources, screen, names = find_sources(patterns), screen or Screen([]), ", ".join(patterns)
+def read_labelled(patterns: list[str], reading: ReadOptions = TRAINING) -> list[Record]:
+    """The records with text and labels, in order. A bad one raises UserError."""
+    return _read(patterns, reading, Screen([]))[0]
+
+
+def _read(patterns: list[str], reading: ReadOptions, screen: Screen) -> tuple[list[Record], list[Concept]]:
+    """The records that pass the screen, and its vocabulary with the names that the files add."""
+    sources, names, found = find_sources(patterns), ", ".join(patterns), Findings()
     records: list[Record] = []
     tables = []
     for source in sources:
         for batch, faults in read_batches(source, reading, screen.stop_at_first):
+            found.see(batch, faults)
+            screen.check(found)
             tables.append(entry_table(batch, len(records)))
-            screen.see(tables[-1], faults)
             records += batch
-    kept = sorted(screen.sift(pa.concat_tables(tables).sort_by(ORDER))["arrival"].to_pylist())
-    screen.judge(len(sources), reading)
-    usable = [record for record in map(records.__getitem__, kept) if record.annotated and record.text.strip()]
+    rules = screen.label_rules(found, reading)
+    kept = sorted(kept_rows(pa.concat_tables(tables).sort_by(ORDER), rules, found)["arrival"].to_pylist())
+    screen.judge(found, len(sources), reading)
+    usable = [renamed(r, rules.heading_ids) for r in map(records.__getitem__, kept) if r.annotated and r.text.strip()]
     if not usable:
         raise UserError(f"No record in {names} has both text and labels ({', '.join(ANNOTATIONS)}).")
-    screen.dropped["without text or labels"] = len(kept) - len(usable)
-    if screen.dropped.total():
-        say(f"{names}: {screen.summary(len(usable))}")
-    return usable
+    found.dropped["without text or labels"] = len(kept) - len(usable)
+    if found.dropped.total():
+        say(f"{names}: {found.summary(len(usable))}")
+    headings = {("mesh", label) for record in usable for label in record.labels.get("mesh", ())}
+    return usable, screen.concepts_for(headings, found, reading)

@@ -1,15 +1,17 @@
 """One training job, from an untrained network to a tagger. It runs the same in one process and in each worker."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from pico_ray.batching.ahead import ahead
 from pico_ray.batching.artificial import artificial_examples
 from pico_ray.batching.cache import StateCache
 from pico_ray.batching.examples import Example, Windower
+from pico_ray.batching.stream import Stream
 from pico_ray.config import Config
 from pico_ray.errors import UserError
 from pico_ray.model.encoders import load_encoder
@@ -23,15 +25,16 @@ from pico_ray.tagging.metrics import THRESHOLDS, Scores, count_by_threshold, f1,
 from pico_ray.tagging.spans import Decoder, count_spans
 from pico_ray.tagging.store import stored_concepts
 from pico_ray.tagging.tagger import Tagger
-from pico_ray.training.data import assemble, chunk_examples
+from pico_ray.training.data import Shuffled, assemble
 from pico_ray.training.engines import Engine
 from pico_ray.training.inputs import Inputs
+from pico_ray.training.rows import RowsInMemory
 from pico_ray.training.validation import Validation, Weights, concept_metrics, span_metrics
 
 _CURVE_RECORDS = 3000
+_CHUNKS_AHEAD = 4
 
-Rows = Callable[[Config, Windower], tuple[Iterable[tuple[Record, Example]], int]]
-"""Gives the training records, shuffled and tokenised, and their number."""
+Shuffler = Callable[[Config, Windower], Shuffled]
 
 
 class Job:
@@ -39,23 +42,20 @@ class Job:
         self,
         config: Config,
         inputs: Inputs,
-        rows: Rows | None = None,
-        chunk_folder: Path | None = None,
+        shuffled: Shuffler | None = None,
         thresholds: Sequence[float] | None = None,
     ) -> None:
-        """Set up on the CPU. `rows` stands in for the inputs' records where those do not fit in memory."""
+        """Set up on the CPU. `shuffled` stands in for the inputs' records where those do not fit in memory."""
         torch.manual_seed(config.seed)
         encoder, tokenizer, windower = load_encoder(str(config.encoder), config)
         # An encoder that is itself a tagger brings its concepts' synonyms along.
         source = Path(str(config.encoder))
         thesaurus = [c.for_any_aspect() for c in stored_concepts(source)] if (source / TAGGER_FILE).exists() else []
-        records, total = (rows or inputs.rows)(config, windower)
-        self.config = config
+        records = (shuffled or inputs.shuffled)(config, windower)
+        self.config, self.striped = config, False
         self._free_thresholds = thresholds is None and config.threshold is None
         self.thresholds = (thresholds or THRESHOLDS) if config.threshold is None else [config.threshold]
-        self.data = assemble(
-            records, total, config, inputs.validation, inputs.concepts, thesaurus, windower, chunk_folder
-        )
+        self.data = assemble(records, config, inputs.validation, inputs.concepts, thesaurus)
         vocabulary = self.data.vocabulary
         self.artificial = artificial_examples(vocabulary, config.strategy, inputs.variants, windower)
         if config.strategy != "none" and not self.artificial:
@@ -73,11 +73,6 @@ class Job:
     def network(self) -> Network:
         return self.tagger.network
 
-    def use(self, network: Network) -> None:
-        """Go on with another copy of the network, where an engine has taken this one apart."""
-        if network is not self.network:
-            self.tagger.network, self.cache = network, StateCache(network)
-
     def place(self, device: torch.device) -> None:
         """Move to the device, and encode the labels' names there if the head reads them."""
         self.network.to(device)
@@ -87,14 +82,26 @@ class Job:
             self.cache.attach(names)
             self.network.head.set_names(self.network.name_vectors(names))
 
-    def chunks_in_memory(self) -> list[list[Example]]:
-        """The examples of every chunk, with the frozen layers' output."""
-        chunks = [chunk_examples(chunk, self.data.vocabulary) for chunk in self.data.chunks]
+    def stream(self, rank: int = 0, world: int = 1) -> Stream:
+        return Stream(len(self.data.rows), self.config, self.striped, rank, world)
+
+    def examples(self, stream: Stream, real_done: int = 0) -> Iterator[Example]:
+        """Those that the stream's rank needs, in its order. A thread reads ahead where they are on storage."""
+        rows, reads = self.data.rows, stream.reads(self.data.rows.lengths, real_done)
+        if isinstance(rows, RowsInMemory):
+            examples = self.examples_in_memory()
+            return (examples[number] for numbers in reads for number in numbers)
+        chunks = ahead(map(rows.read, reads), _CHUNKS_AHEAD, 60 * self.config.wait_minutes)
+        return (self.data.example(row) for chunk in chunks for row in chunk)
+
+    def examples_in_memory(self) -> list[Example]:
+        """All of them, with the frozen layers' output."""
+        examples = list(map(self.data.example, self.data.rows.read(np.arange(len(self.data.rows)))))
         held_out = self.tagger.windower([record.text for record in (*self.data.validation, *self.data.span_validation)])
         # Together, so that the cache's pieces are the same however the seed splits the records.
-        self.cache.attach([e for examples in (*chunks, held_out) for e in examples])
+        self.cache.attach(examples + held_out)
         self.cache.attach(self.artificial)
-        return chunks
+        return examples
 
     def validator(self, engine: Engine) -> Callable[[int], Validation]:
         """A function that all workers call together, each to score its share of the validation records."""
@@ -144,9 +151,10 @@ class Job:
 
     def _finish_concepts(self) -> dict[str, float]:
         tagger, data, thresholds = self.tagger, self.data, self.thresholds
-        if self.config.ranked and len(held_out(data.sample, self.config)) >= FEWEST_RECORDS:
+        sample = data.rows.sample() if self.config.ranked else []
+        if sample and len(held_out(sample, self.config)) >= FEWEST_RECORDS:
             tagger.ranker, held, scores = fit_ranker(
-                self.network, tagger.windower, tagger.vocabulary, data.sample, self.cache
+                self.network, tagger.windower, tagger.vocabulary, sample, self.cache
             )
         if data.validation_fold or not tagger.ranker:
             held, scores = data.validation, self._scorer(data.validation)(tagger, min(thresholds[0], CURVE_FLOOR))

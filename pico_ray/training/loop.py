@@ -3,8 +3,8 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from pico_ray.errors import UserError
 from pico_ray.hardware import return_freed_memory
 from pico_ray.training.checkpoints import Checkpoints, State
 from pico_ray.training.engines import Engine
+from pico_ray.training.events import Progress, Report, Saved, Started
 from pico_ray.training.job import Job
 from pico_ray.training.validation import Validation, Weights
 
@@ -28,48 +29,16 @@ _MOST_SKIPPED_IN_A_ROW = 4
 _DIVERGED = "The loss is no longer a number; lower learning_rate or head_learning_rate, and add --overwrite."
 
 
-@dataclass(frozen=True)
-class Started:
-    """Training starts, or starts again, from here. What was reported beyond it no longer counts."""
-
-    real_done: int
-    best: Validation | None
-
-
-@dataclass(frozen=True)
-class Progress:
-    real_done: int
-    metrics: dict[str, float]
-
-
-@dataclass(frozen=True)
-class Saved:
-    """A checkpoint is on storage."""
-
-    real_done: int
-    metrics: dict[str, float]
-    over: bool
-
-
-Event = Started | Progress | Validation | Saved
-Report = Callable[[Event], None]
-
-
 class Stopped(KeyboardInterrupt):
     """The loop was asked to stop, and has taken its checkpoint."""
 
 
-def resume(checkpoints: Checkpoints, report: Report) -> State:
-    state = checkpoints.latest()
-    report(Started(state.real_done, state.best))
-    return state
-
-
 def train_here(job: Job, report: Report, checkpoints: Checkpoints | None = None) -> Validation:
-    """Train in this process, with all chunks in memory."""
-    chunks, stream = job.chunks_in_memory(), Stream(job.data.chunk_sizes, job.config)
-    state = resume(checkpoints, report) if checkpoints else State()
-    examples = (chunks[chunk][row] for chunk, rows in stream.reads(state.real_done) for row in rows)
+    """Train in this process."""
+    stream, state = job.stream(), checkpoints.latest() if checkpoints else State()
+    examples = job.examples(stream, state.real_done)
+    if checkpoints:
+        report(Started(state.real_done, state.best))
     return train(job, Engine(job.network, state.engine), stream, examples, report, checkpoints, state)
 
 
@@ -106,10 +75,10 @@ def train(
         judge = any(done % period == 0 for period in periods)
         if not (read or save or stop or judge):
             continue
-        report(Progress(done, meter.read()))
+        report(Progress(done, meter.read(), judge))
         if judge:
             report(_compared(validate(done), state, engine, stream))
-            state.over = state.stale >= config.patience or done == stream.real_batches
+            state.over = done == stream.real_batches or state.stale == config.patience
         if checkpoints and (save or stop or state.over):
             report(_save(checkpoints, state, engine))
         if stop:
@@ -162,7 +131,9 @@ def _compared(result: Validation, state: State, engine: Engine, stream: Stream) 
         weights = _finite(engine.whole_network().learnt_weights())
         state.best, state.stale = replace(result, weights=weights if engine.rank == 0 else None), 0
         return state.best
-    state.stale += not stream.in_artificial_half(result.real_done - 1)
+    warming_up = result.real_done <= stream.config.warmup_fraction * stream.real_batches
+    if not (warming_up or stream.in_artificial_half(result.real_done - 1)):
+        state.stale += 1
     return result
 
 
@@ -171,7 +142,8 @@ def _save(checkpoints: Checkpoints, state: State, engine: Engine) -> Saved:
     tensors = None if state.over else engine.state()
     if engine.rank == 0:
         checkpoints.save(replace(state, engine=tensors and _finite(tensors)), time.perf_counter() - started)
-    return Saved(state.real_done, {"checkpoint_seconds": time.perf_counter() - started}, state.over)
+    metrics = {"checkpoint_seconds": time.perf_counter() - started}
+    return Saved(state.real_done, metrics, state.over, state.best.real_done if state.best else None)
 
 
 def _finite(tensors: Weights) -> Weights:

@@ -4,31 +4,33 @@ import contextlib
 import functools
 import importlib.util
 import shutil
-import time
 import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from pico_ray import cluster, reach
-from pico_ray.batching.stream import Stream
-from pico_ray.config import Config
-from pico_ray.console import progress, say
-from pico_ray.corpus.shuffle import corpus_rows
+import torch
+
+from pico_ray import cluster, placement, preflight
+from pico_ray.config import Config, Stage
+from pico_ray.console import say, waiting
+from pico_ray.corpus.tasks import Pool
 from pico_ray.errors import UserError
 from pico_ray.hardware import choose_device, keep_freed_memory
 from pico_ray.paths import CHECKPOINT_FOLDER, METRICS_FILE
 from pico_ray.ranking.fitting import FEWEST_RECORDS
 from pico_ray.storage import Storage
-from pico_ray.tracking import Run, how_to_open, start_run, tracking_uri
+from pico_ray.tracking import how_to_open, start_run, tracking_uri
+from pico_ray.training import shuffle
 from pico_ray.training.checkpoints import Checkpoints
+from pico_ray.training.events import Event, Report, activity_after
 from pico_ray.training.inputs import Inputs
-from pico_ray.training.job import Job
-from pico_ray.training.loop import Event, Progress, Report, Saved, Started, explain_memory, train_here
+from pico_ray.training.job import Job, Shuffler
+from pico_ray.training.loop import explain_memory, train_here
+from pico_ray.training.reporting import reporting
 from pico_ray.training.unfinished import HOW_TO_CONTINUE, Interruption, RunFile, digest
 from pico_ray.training.validation import Validation
-
-_SECONDS_BETWEEN_TAGGERS = 60
-_TAGGER_TIME_SHARE = 0.01
 
 Train = Callable[[Job, Report, Checkpoints], Validation]
 
@@ -40,42 +42,22 @@ def choose_encoder(config: Config, gpu: bool) -> Config:
 
 
 def finetune(config: Config, inputs: Inputs, out: Path, scratch: Path, overwrite: bool = False) -> None:
-    if (config.workers or 1) > 1 or (config.workers and cluster.is_given()):
-        with _workers(config, scratch) as (config, train):
-            _run(
-                "finetune",
-                config,
-                lambda: Job(config, inputs, chunk_folder=scratch),
-                inputs,
-                train,
-                out,
-                scratch,
-                overwrite,
-            )
+    command = _Command("finetune", inputs, out, scratch, overwrite)
+    if _needs_workers(config):
+        with command.workers(config) as (config, train):
+            command.run(config, inputs.shuffled, train)
         return
-    device = choose_device(config.device)
-    config = choose_encoder(config, device.type == "cuda")
-    keep_freed_memory()
-
-    def here(job: Job, report: Report, checkpoints: Checkpoints) -> Validation:
-        with explain_memory(config):
-            job.place(device)
-            return job.finish(train_here(job, report, checkpoints))
-
-    _run("finetune", config, lambda: Job(config, inputs), inputs, here, out, scratch, overwrite)
+    device = choose_device(config.device, insist=True)
+    command.run(choose_encoder(config, device.type == "cuda"), inputs.shuffled, functools.partial(_train_here, device))
 
 
 def pretrain(
     config: Config, data: list[str], inputs: Inputs, out: Path, scratch: Path, overwrite: bool = False
 ) -> None:
-    def make_job() -> Job:
-        with reach.data_tasks_beside(data):
-            rows = corpus_rows(data, inputs, config, scratch)
-        with reach.data_tasks_beside([*data, str(scratch)]):
-            return Job(config, inputs, rows, scratch)
-
-    with _workers(config, scratch) as (config, train):
-        _run("pretrain", config, make_job, inputs, train, out, scratch, overwrite)
+    command = _Command("pretrain", inputs, out, scratch, overwrite)
+    with command.workers(config) as (config, train):
+        corpus = shuffle.Corpus(data, inputs, Storage.for_run(config.storage, out), Pool(in_ray=True))
+        command.run(config, corpus.shuffled, train)
 
 
 def summary_with_threshold(result: Validation) -> str:
@@ -96,94 +78,115 @@ def fingerprints(job: Job, inputs: Inputs) -> dict[str, str]:
     }
 
 
-@contextlib.contextmanager
-def _workers(config: Config, scratch: Path) -> Iterator[tuple[Config, Train]]:
-    if not importlib.util.find_spec("deepspeed"):
-        raise UserError("Workers need DeepSpeed, which runs on Linux only. finetune without --workers runs anywhere.")
-    with cluster.connect(config.workers):
-        from pico_ray.training.group import train_on_workers
+def _needs_workers(config: Config) -> bool:
+    """Several workers do, and so does one on a cluster whose GPUs are on other nodes."""
+    if config.workers:
+        return config.workers > 1 or cluster.is_given()
+    if not cluster.is_given() or config.device == "cpu" or choose_device("auto").type == "cuda":
+        return False
+    with cluster.connect():
+        return placement.uses_gpus(config.device, placement.capacity())
 
-        plan = cluster.plan(config, config.workers or 1)
-        yield choose_encoder(config, plan.gpus > 0), functools.partial(train_on_workers, plan, scratch)
+
+def _train_here(device: torch.device, job: Job, report: Report, checkpoints: Checkpoints) -> Validation:
+    keep_freed_memory()
+    with explain_memory(job.config), waiting("Encoding label names and texts") as activity:
+
+        def report_and_note(event: Event) -> None:
+            report(event)
+            activity.change(activity_after(event))
+
+        job.place(device)
+        best = train_here(job, report_and_note, checkpoints)
+        activity.change("Calibrating the tagger")
+        return job.finish(best)
 
 
-def _run(
-    stage: str,
-    config: Config,
-    make_job: Callable[[], Job],
-    inputs: Inputs,
-    train: Train,
-    out: Path,
-    scratch: Path,
-    overwrite: bool,
-) -> None:
-    storage, interruption = Storage.for_run(config.storage, out), Interruption()
-    reach.check_storage(storage)
-    run_file = RunFile(out, config.storage, overwrite)
-    run_file.check({"command": stage} | config.model_dump())
-    if not run_file.continued:
-        reach.check_tracking(tracking_uri())
-    job = make_job()
-    run_file.check(data=fingerprints(job, inputs))
-    checkpoints = Checkpoints(storage, config.checkpoint_seconds, interruption.wanted)
-    say(job.data.summary())
-    with start_run(config.experiment, f"{stage} {out.name}", run_file.mlflow_run, out / METRICS_FILE) as run:
+@dataclass(frozen=True)
+class _Command:
+    stage: Stage
+    inputs: Inputs
+    out: Path
+    scratch: Path
+    overwrite: bool
+
+    @property
+    def name(self) -> str:
+        """In MLflow and in Ray's dashboard."""
+        return f"{self.stage} {self.out.name}"
+
+    @contextlib.contextmanager
+    def workers(self, config: Config) -> Iterator[tuple[Config, Train]]:
+        if not importlib.util.find_spec("deepspeed"):
+            raise UserError(
+                "Workers need DeepSpeed, which runs on Linux only. finetune without --workers runs anywhere."
+            )
+        with cluster.connect(config.workers):
+            from pico_ray.training.group import train_on_workers
+
+            # Once before any node is started, and again with the nodes that have joined.
+            self._preflight(config.model_dump(exclude={"encoder"}), config.storage)
+            plan = placement.acquire(config, config.workers or 1)
+            train = functools.partial(train_on_workers, plan, self.name, self.scratch)
+            yield choose_encoder(config, plan.gpus > 0), train
+
+    def run(self, config: Config, shuffled: Shuffler, train: Train) -> None:
+        out, storage, interruption = self.out, Storage.for_run(config.storage, self.out), Interruption()
+        run_file = self._preflight(config.model_dump(), config.storage)
+        with waiting("Loading the encoder and the data"):
+            job = Job(config, self.inputs, shuffled)
+        run_file.check(data=fingerprints(job, self.inputs))
+        say(job.data.summary())
+        checkpoints = Checkpoints(storage, config.checkpoint_seconds, interruption.wanted)
         if not run_file.continued:
             checkpoints.clear()
-        run_file.write(run.id)
-        params = config.model_dump(exclude={"threshold"}) | {"data_fingerprint": job.data.fingerprint}
-        run.log(params=params, stage=stage, out=str(out))
-        run.attach_yaml(config.model_dump(), "config.yaml")
-        try:
-            with interruption.watch(), _reporting(job, run, out, interruption) as report:
-                result = train(job, report, checkpoints)
-        except KeyboardInterrupt:
-            say(f"Stopped. {HOW_TO_CONTINUE}")
-            raise
-        except Exception:
-            # With nothing to continue from, the settings that failed need not stand in the way of better ones.
-            with contextlib.suppress(UserError):
-                if not checkpoints.names():
-                    run_file.remove()
-            raise
-        job.tagger.save(out)
-        final = {f"final_{name}": value for name, value in result.metrics.items()}
-        run.log(final, Stream(job.data.chunk_sizes, config).real_batches, {"threshold": result.threshold})
-        for plot in job.plots(scratch):
-            run.attach(plot, "plots")
-    run_file.remove()
-    shutil.rmtree(out / CHECKPOINT_FOLDER, ignore_errors=True)
-    if config.ranked and job.data.vocabulary.aspects and not job.tagger.ranker:
-        say(f"Under {FEWEST_RECORDS} records were held out, so this tagger has no ranker and gives no evidence.")
-    say(f"Saved {out}: validation {summary_with_threshold(result)}.")
-    say(how_to_open())
+            _copy_from_namesake(run_file, checkpoints)
+        # A run of format 1 drew its batches from whole chunks, and must go on so.
+        job.striped = self.stage == "pretrain" and run_file.format > 1
+
+        with start_run(config.experiment, self.name, run_file.mlflow_run, out / METRICS_FILE) as run:
+            run_file.write(run.id)
+            params = config.model_dump(exclude={"threshold"}) | {"data_fingerprint": job.data.fingerprint}
+            run.log(params=params, stage=self.stage, out=str(out))
+            run.attach_yaml(config.model_dump(), "config.yaml")
+            try:
+                with interruption.watch(), reporting(job, run, out, checkpoints, interruption) as report:
+                    result = train(job, report, checkpoints)
+            except KeyboardInterrupt:
+                say(f"Stopped. {HOW_TO_CONTINUE}")
+                raise
+            except Exception:
+                # With nothing to continue from, the settings that failed need not stand in the way of better ones.
+                with contextlib.suppress(UserError):
+                    if not checkpoints.names():
+                        run_file.withdraw()
+                raise
+            job.tagger.save(out)
+            final = {f"final_{name}": value for name, value in result.metrics.items()}
+            run.log(final, job.stream().real_batches, {"threshold": result.threshold})
+            for plot in job.plots(self.scratch):
+                run.attach(plot, "plots")
+        run_file.remove()
+        for folder in (CHECKPOINT_FOLDER, shuffle.FOLDER):
+            shutil.rmtree(out / folder, ignore_errors=True)
+        if config.ranked and job.data.vocabulary.aspects and not job.tagger.ranker:
+            say(f"Under {FEWEST_RECORDS} records were held out, so this tagger has no ranker and gives no evidence.")
+        say(f"Saved {out}: validation {summary_with_threshold(result)}.")
+        say(how_to_open())
+
+    def _preflight(self, settings: dict[str, Any], storage: str | None) -> RunFile:
+        preflight.check_storage(Storage.for_run(storage, self.out))
+        run_file = RunFile(self.out, storage, self.overwrite)
+        run_file.check({"command": self.stage} | settings)
+        if not run_file.continued:
+            preflight.check_tracking(tracking_uri())
+        return run_file
 
 
-@contextlib.contextmanager
-def _reporting(job: Job, run: Run, out: Path, interruption: Interruption) -> Iterator[Report]:
-    stream = Stream(job.data.chunk_sizes, job.config)
-    next_tagger = time.monotonic() + (0 if job.config.validate_every else _SECONDS_BETWEEN_TAGGERS)
-
-    def report(event: Event) -> None:
-        nonlocal next_tagger
-        # Before the first update and after the last, a signal has no checkpoint to wait for.
-        interruption.deferred = not (isinstance(event, Started) or (isinstance(event, Saved) and event.over))
-        if isinstance(event, Started):
-            run.rewind(event.real_done)
-            if event.real_done:
-                say(f"Resuming from the checkpoint at batch {event.real_done:,} of {stream.real_batches:,}.")
-            return
-        update(event.real_done)
-        run.log(event.metrics, event.real_done)
-        if isinstance(event, Progress) and (skipped := event.metrics.get("skipped_updates")):
-            say(f"Skipped {skipped:g} update(s) up to batch {event.real_done:,}, since the loss was not finite.")
-        if isinstance(event, Validation):
-            say(f"Epoch {event.real_done / stream.batches_per_epoch:.3g}: validation {event.summary}")
-            if event.weights and event.real_done < stream.real_batches and (now := time.monotonic()) >= next_tagger:
-                learning = job.network.learnt_weights()
-                job.adopt(event.weights, event.threshold).save(out / CHECKPOINT_FOLDER)
-                job.network.load_state_dict(learning, strict=False)
-                next_tagger = now + (time.monotonic() - now) / _TAGGER_TIME_SHARE
-
-    with progress("Training", stream.real_batches, "batches") as update:
-        yield report
+def _copy_from_namesake(run_file: RunFile, checkpoints: Checkpoints) -> None:
+    """Start from the checkpoint of the same run in another folder of the storage, whose owner may still need it."""
+    found = [(Checkpoints(folder, None), version) for folder, version in run_file.namesakes()]
+    if found := [(theirs, version) for theirs, version in found if theirs.names()]:
+        theirs, run_file.format = max(found, key=lambda pair: pair[0].names()[-1])
+        checkpoints.copy_from(theirs)
+        say(f"Copied the checkpoints of the same run in {theirs.run}. Delete that folder if its --out is gone.")

@@ -15,7 +15,7 @@ from pico_ray.errors import UserError
 from pico_ray.paths import RUN_FILE, read_manifest, write_json
 from pico_ray.storage import Storage
 
-FORMAT = 1
+FORMAT = 2
 HOW_TO_CONTINUE = "The same command continues it."
 
 
@@ -23,17 +23,17 @@ class RunFile:
     """It stands in --out until the command has finished. A copy in `storage` outlives the loss of that folder."""
 
     def __init__(self, out: Path, storage: str | None, overwrite: bool) -> None:
-        self._path, self._overwrite = out / RUN_FILE, overwrite
+        self._path, self._storage, self._overwrite = out / RUN_FILE, storage, overwrite
         self._copy = Storage.for_run(storage, out) if storage else None
-        if self._copy and not self._path.exists() and RUN_FILE in self._copy.names():
-            self._path.write_bytes(self._copy.read(RUN_FILE))
         self._earlier: dict[str, Any] = {}
         try:
             self._earlier = read_manifest(self._path, "training run", FORMAT) if self._path.exists() else {}
         except UserError:
             if not overwrite:
                 raise
-        self._now: dict[str, Any] = {"format": FORMAT, "settings": {}, "data": {}}
+        self._now: dict[str, Any] = {"settings": {}, "data": {}}
+        self.format: int = self._earlier.get("format", FORMAT)
+        """A run keeps the format that it began with."""
 
     @property
     def continued(self) -> bool:
@@ -49,31 +49,54 @@ class RunFile:
         decisive = {key: value for key, value in settings.items() if key not in RESOURCES}
         self._now["settings"] |= json.loads(json.dumps(decisive | {"storage": self._copy and str(self._copy)}))
         self._now["data"] |= data
-        then = self._earlier or self._now
-        # A setting that a later release adds is no difference.
-        differences = [
-            f"{key} was {_shown(then['settings'][key])} and is now {_shown(value)}"
-            for key, value in self._now["settings"].items()
-            if then["settings"].get(key, value) != value
-        ] + [f"the {part} changed" for part, value in data.items() if then["data"].get(part, value) != value]
-        if differences and not self._overwrite:
+        if not self._earlier or not (differences := self._differences(self._earlier)):
+            return
+        if not self._overwrite:
             # Another command has other defaults, which are not worth naming.
             named = differences[:1] if differences[0].startswith("command ") else differences
             raise UserError(
                 f"{self._path.parent} holds an unfinished run with other data or settings: {'; '.join(named)}. "
                 "Go back to those to continue it, give another --out, or add --overwrite."
             )
-        self._earlier = {} if differences else self._earlier
+        self._earlier, self.format = {}, FORMAT
+
+    def namesakes(self) -> Iterator[tuple[Storage, int]]:
+        """The other folders in `storage` that hold this very run, each with its format."""
+        for folder in Storage.namesakes(self._storage, self._path.parent) if self._storage else ():
+            with contextlib.suppress(UserError, ValueError):
+                theirs = json.loads(folder.read(RUN_FILE))
+                del theirs["settings"]["storage"]
+                if theirs["format"] <= FORMAT and not self._differences(theirs):
+                    yield folder, theirs["format"]
 
     def write(self, mlflow_run: str | None = None) -> None:
-        write_json(self._path, self._now | {"mlflow_run": mlflow_run})
+        write_json(self._path, {"format": self.format, **self._now, "mlflow_run": mlflow_run})
         if self._copy:
             self._copy.write(RUN_FILE, self._path.read_bytes())
 
+    def withdraw(self) -> None:
+        """There is nothing to continue. The shuffled data stays, for the next try."""
+        if self._copy:
+            self._copy.remove(RUN_FILE)
+        self._path.unlink(missing_ok=True)
+
     def remove(self) -> None:
+        """The run is over."""
         if self._copy:
             self._copy.clear()
         self._path.unlink(missing_ok=True)
+        Storage.release(self._path.parent)
+
+    def _differences(self, then: dict[str, Any]) -> list[str]:
+        settings = then["settings"]
+        if then["format"] == 1 and (settings.get("command"), settings.get("patience")) == ("pretrain", 5):
+            settings = {key: value for key, value in settings.items() if key != "patience"}  # It was the default.
+        # A setting that a later release adds is no difference.
+        return [
+            f"{key} was {_shown(settings[key])} and is now {_shown(value)}"
+            for key, value in self._now["settings"].items()
+            if settings.get(key, value) != value
+        ] + [f"the {part} changed" for part, now in self._now["data"].items() if then["data"].get(part, now) != now]
 
 
 def _shown(value: Any) -> str:

@@ -1,102 +1,102 @@
 """What each Ray Train worker does."""
 
 import contextlib
-import itertools
 import os
-from collections.abc import Iterator, Sequence
+import threading
+import time
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
-import ray
-import ray.data
+import ray.train
 import torch
-from numpy.typing import NDArray
 from ray.train.torch import get_device
 
-from pico_ray.batching.ahead import ahead
-from pico_ray.batching.examples import Example
-from pico_ray.batching.stream import Stream
-from pico_ray.cluster import READER_SHARE, Plan
 from pico_ray.errors import UserError
-from pico_ray.hardware import keep_freed_memory
-from pico_ray.reach import STORAGE_FIX
+from pico_ray.hardware import choose_device, keep_freed_memory
+from pico_ray.placement import Plan
+from pico_ray.preflight import STORAGE_FIX
 from pico_ray.storage import Storage
-from pico_ray.training.checkpoints import Checkpoints, State
-from pico_ray.training.data import TrainingSet, chunk_examples
+from pico_ray.training.checkpoints import Checkpoints
+from pico_ray.training.engines import Engine
+from pico_ray.training.events import Event, Progress, Saved, Started, as_plain
 from pico_ray.training.job import Job
-from pico_ray.training.loop import Event, Stopped, explain_memory, train
-from pico_ray.training.validation import Validation
+from pico_ray.training.loop import Stopped, explain_memory, train
+from pico_ray.training.ray_private import silence_reports
 
-_CHUNKS_AT_A_TIME = 16
+STOP_FILE = ".stop"
+"""Ray Train can only abort its workers, which leaves no time for a checkpoint. So the command writes to this file."""
+POLL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
-class Orders:
+class Assignment:
     job: Job
-    state: State
     plan: Plan
     run: Storage
-    chunks: Storage
-    tokens: Sequence[NDArray[np.int32]]
 
 
-@dataclass(frozen=True)
-class Finished:
-    """The first worker's last event: the result, and what was fitted after the loop."""
-
-    result: Validation
-    calibration: dict[str, Any]
-    curves: Any
-
-
-def work(orders: Orders, mailbox: Any) -> None:
-    job, state, plan, context = orders.job, orders.state, orders.plan, ray.train.get_context()
+def work(assignment: Assignment) -> None:
+    job, plan, run, context = assignment.job, assignment.plan, assignment.run, ray.train.get_context()
+    rank, world = context.get_world_rank(), context.get_world_size()
     keep_freed_memory()
-    torch.set_num_threads(plan.threads)
-    # A node may have joined since the start.
-    if Path(str(job.data.chunks[0])).name not in orders.chunks.names():
-        raise UserError(f"A worker does not see {orders.chunks}. {STORAGE_FIX}")
-    stream = Stream(job.data.chunk_sizes, job.config, context.get_world_rank(), context.get_world_size(), orders.tokens)
-    examples = stream_examples(job.data, orders.chunks, stream, state.real_done)
-    checkpoints = Checkpoints(orders.run, job.config.checkpoint_seconds, mailbox.stopped.remote().future().done)
-    os.environ["DS_ACCELERATOR"] = "cuda" if plan.gpus else "cpu"
-    from pico_ray.training.zero import ZeroEngine
+    silence_reports()
+    torch.set_num_threads(plan.threads(context.get_local_world_size()))
+    # A node may have joined since the preflight checks.
+    if not run.exists(STOP_FILE):
+        raise UserError(f"A worker does not see {run}. {STORAGE_FIX}")
+    choose_device("cuda" if plan.gpus else "cpu")
 
-    def report(event: Event | Finished) -> None:
-        if stream.rank == 0:
-            ray.get(mailbox.put.remote(ray.cloudpickle.dumps(event)))
+    stop = _watch_for_stop(run) if rank == 0 else threading.Event()
+    checkpoints, reporter = Checkpoints(run, job.config.checkpoint_seconds, stop.is_set), _Reporter()
+    # The first worker removes any damaged checkpoint, and a report waits for all workers.
+    state = checkpoints.latest() if rank == 0 else None
+    reporter.send({"workers": world})
+    state = state or checkpoints.latest()
+    reporter.send(as_plain(Started(state.real_done)))
 
     with explain_memory(job.config), contextlib.suppress(Stopped):
+        reporter.send({"busy": "The workers are encoding label names and texts"})
         job.place(get_device() if plan.gpus else torch.device("cpu"))
+        stream = job.stream(rank, world)
+        examples = job.examples(stream, state.real_done)
+        reporter.send({"busy": "The workers are starting DeepSpeed and taking their first step"})
+        os.environ["DS_ACCELERATOR"] = "cuda" if plan.gpus else "cpu"
+        from pico_ray.training.zero import ZeroEngine
+
         engine = ZeroEngine(job.network, state.engine)
-        best = train(job, engine, stream, examples, report, checkpoints, state)
-        job.use(engine.whole_network())
-        if stream.rank == 0:
-            torch.set_num_threads(plan.threads * context.get_local_world_size())
-            report(Finished(job.finish(best), job.tagger.calibration(), job.curves))
+        train(job, engine, stream, examples, lambda event: reporter.hold(event, engine), checkpoints, state)
+    reporter.send()
 
 
-def stream_examples(data: TrainingSet, folder: Storage, stream: Stream, real_done: int = 0) -> Iterator[Example]:
-    """This rank's examples in the stream's order. Ray Data reads one group of chunks while another is used."""
-    names = [Path(str(chunk)).name for chunk in data.chunks]
+class _Reporter:
+    """`ray.train.report` blocks until the controller has fetched the report before, so events go in bundles."""
 
-    def read(reads: dict[str, Any]) -> Iterator[pa.Table]:
-        for chunk, rows in zip(reads["chunk"], reads["rows"], strict=True):
-            yield pq.read_table(pa.BufferReader(folder.read(names[chunk]))).take(rows)
+    def __init__(self) -> None:
+        self._messages: list[dict[str, Any]] = []
+        self._sent_at = 0.0
 
-    def groups() -> Iterator[list[pa.Table]]:
-        reads = ({"chunk": chunk, "rows": rows.tolist()} for chunk, rows in stream.reads(real_done))
-        while group := list(itertools.islice(reads, _CHUNKS_AT_A_TIME)):
-            dataset = ray.data.from_items(group).map_batches(
-                read, batch_size=None, num_cpus=READER_SHARE / 2, compute=ray.data.TaskPoolStrategy(size=1)
-            )
-            # All at once, since an open dataset's scheduler keeps polling, on the cores that train.
-            yield list(dataset.iter_batches(batch_format="pyarrow", batch_size=None))
+    def hold(self, event: Event, engine: Engine) -> None:
+        self._messages.append(as_plain(event))
+        can_wait = isinstance(event, Saved) or (isinstance(event, Progress) and not event.validating)
+        # All workers must report together, and their clocks differ.
+        (due,) = engine.agree(not can_wait or time.monotonic() - self._sent_at > 1.5 * POLL_SECONDS)
+        if due:
+            self.send()
 
-    ray.data.DataContext.get_current().execution_options.preserve_order = True
-    tables = itertools.chain.from_iterable(ahead(groups(), 1, 60 * stream.config.wait_minutes))
-    return (example for table in tables for example in chunk_examples(table, data.vocabulary))
+    def send(self, *messages: dict[str, Any]) -> None:
+        ray.train.report({"messages": [*self._messages, *messages]})
+        self._messages, self._sent_at = [], time.monotonic()
+
+
+def _watch_for_stop(run: Storage) -> threading.Event:
+    stop = threading.Event()
+
+    def watch() -> None:
+        while not stop.wait(POLL_SECONDS / 2):
+            # Its content, since NFS remembers for a minute that a file was not there.
+            with contextlib.suppress(UserError):
+                if run.read(STOP_FILE):
+                    stop.set()
+
+    threading.Thread(target=watch, daemon=True).start()
+    return stop

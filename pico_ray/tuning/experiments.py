@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from pico_ray import cluster
+from pico_ray import cluster, placement
 from pico_ray.config import CNN_RATES, build_config, check_names
 from pico_ray.console import say
 from pico_ray.errors import UserError
+from pico_ray.headings import in_terms_of
 from pico_ray.paths import write_json
 from pico_ray.records import Record
 from pico_ray.tagging.evaluation import bootstrap_micro_f1, compare, evaluate, interval
@@ -68,7 +69,7 @@ def experiments(
     with ledger.parent_run(base.experiment, f"experiments {out.name}") as parent:
         if pending:
             with cluster.connect(base.workers):
-                plan = cluster.plan(base, base.workers, len(pending))
+                plan = placement.acquire(base, base.workers, len(pending))
                 check_nodes(ledger, base.storage)
                 fixed = settings | {"head": "paper", "encoder": choose_encoder(base, plan.gpus > 0).encoder}
                 for encoder in dict.fromkeys(cell.get("encoder", fixed["encoder"]) for cell in pending):
@@ -107,6 +108,7 @@ def experiments(
 
 def _test(test: list[Record], job: Job, best: Validation, folder: Path) -> None:
     job.finish(best)
+    test = in_terms_of(job.tagger.vocabulary.concepts, test)
     tags = job.tagger.tag(record.text for record in test)
     samples = bootstrap_micro_f1(compare(test, tags), len(test)).mean(1)
     results = evaluate(test, tags, job.tagger.vocabulary.concepts)

@@ -1,19 +1,19 @@
 """`sweep`: search a space, and keep the best tagger."""
 
 import csv
+import functools
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import ray
 import torch
 import yaml
 from safetensors.torch import load_file, save_file
 
-from pico_ray import cluster
+from pico_ray import cluster, placement
 from pico_ray.config import Config, build_config
-from pico_ray.console import say
+from pico_ray.console import say, waiting
 from pico_ray.errors import UserError
 from pico_ray.paths import move_tagger
 from pico_ray.tracking import Run, how_to_open
@@ -40,7 +40,7 @@ def sweep(space: Space, inputs: Inputs, out: Path, scratch: Path, overwrite: boo
     asked = {"search": space.search, "space": dimensions, "strategy": space.config.get("strategy")}
     run_file.check({"command": "sweep"} | base.model_dump(exclude={"encoder"}) | asked)
     with cluster.connect(base.workers):
-        plan = cluster.plan(base, base.workers, budget)
+        plan = placement.acquire(base, base.workers, budget)
         fixed = space.config | {"encoder": choose_encoder(base, plan.gpus > 0).encoder}
         strategies = space.space["strategy"].values if "strategy" in space.space else [base.strategy]
         job = share_work(fixed, inputs, strategies)
@@ -109,7 +109,7 @@ def _conclude(
     fixed: Settings,
     ledger: Ledger,
     parent: Run,
-    plan: cluster.Plan,
+    plan: placement.Plan,
     out: Path,
     scratch: Path,
 ) -> None:
@@ -125,17 +125,12 @@ def _conclude(
     (scratch / "plots").mkdir()
     say(f"Trial {best.number} won; building its tagger.")
     config = build_config("finetune", fixed | best.settings)
-    arguments = (
-        config,
-        inputs,
-        space.thresholds,
-        ledger.folder_of(best) / _WEIGHTS,
-        best,
-        scratch / "tagger",
-        plan.gpus > 0,
+    weights = ledger.folder_of(best) / _WEIGHTS
+    build = functools.partial(
+        _build, config, inputs, space.thresholds, weights, best, scratch / "tagger", plan.gpus > 0
     )
-    # The head node of a cluster may have no GPU.
-    result = ray.get(ray.remote(num_gpus=plan.gpus)(_build).remote(*arguments)) if plan.gpus else _build(*arguments)
+    with waiting("Building the tagger"):
+        result = placement.run_alone(plan, config.wait_minutes, build)
 
     chosen = config.model_dump(exclude={"workers", "gpus_per_worker"}) | (
         {"threshold": result.threshold} if space.thresholds else {}

@@ -12,20 +12,20 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 
-from pico_ray import reach
-from pico_ray.batching.stream import Stream
-from pico_ray.cluster import Plan
+from pico_ray import preflight
 from pico_ray.config import build_config
 from pico_ray.console import progress, say
 from pico_ray.errors import UserError, redact
-from pico_ray.hardware import keep_freed_memory
+from pico_ray.hardware import choose_device, keep_freed_memory
 from pico_ray.paths import METRICS_FILE
+from pico_ray.placement import Plan
 from pico_ray.storage import Storage
 from pico_ray.tracking import Run, tracking_uri
 from pico_ray.training.checkpoints import Checkpoints
+from pico_ray.training.events import Event, Saved, Started
 from pico_ray.training.inputs import Inputs
 from pico_ray.training.job import Job
-from pico_ray.training.loop import Event, Started, Stopped, explain_memory, train_here
+from pico_ray.training.loop import Stopped, explain_memory, train_here
 from pico_ray.training.runs import summary_with_threshold
 from pico_ray.training.unfinished import HOW_TO_CONTINUE, Interruption
 from pico_ray.training.validation import Validation
@@ -39,11 +39,11 @@ Keep = Callable[[Job, Validation, Path], None]
 
 def check_nodes(ledger: Ledger, storage: str | None) -> None:
     out = ledger.folder.parent
-    reach.check_storage(Storage(str(out)), _MOUNT)
+    preflight.check_storage(Storage(str(out)), _MOUNT)
     if storage:
-        reach.check_storage(Storage.for_run(storage, out))
+        preflight.check_storage(Storage.for_run(storage, out))
     if not ledger.reached_mlflow:
-        reach.check_tracking(tracking_uri())
+        preflight.check_tracking(tracking_uri())
 
 
 def measure_of(inputs: Inputs) -> str:
@@ -96,7 +96,7 @@ class Trials(tune.Callback):
         trainable = tune.with_parameters(_trial, fixed=self.fixed, storage=self.ledger.storage, **shared)
         restarts = build_config("finetune", {"strategy": "li"} | self.fixed).restarts
         tuner = tune.Tuner(
-            tune.with_resources(trainable, {"cpu": int(100 * plan.cpus) / 100, "gpu": plan.gpus}),
+            tune.with_resources(trainable, {"cpu": plan.cpus, "gpu": plan.gpus}),
             tune_config=tune.TuneConfig(
                 metric="score",
                 mode="max",
@@ -219,7 +219,7 @@ def _trial(
     stop_file: Path,
 ) -> None:
     keep_freed_memory()
-    torch.set_num_threads(plan.threads)
+    torch.set_num_threads(plan.threads())
     folder, config = Path(arguments["folder"]), build_config("finetune", fixed | json.loads(arguments["settings"]))
     status: dict[str, Any] = {"score": 0.0, "threshold": None, "summary": "", "second_half_percent": 0}
     curves: dict[str, float] = {}
@@ -233,6 +233,8 @@ def _trial(
             tune.report(status | {"epochs": epochs, "curves": {}})
             return
         curves.update(event.metrics)
+        if isinstance(event, Saved) and event.over and event.real_done < stream.real_batches:
+            status["summary"] += f", stopped early after {epochs:.3g} epochs"
         if isinstance(event, Validation):
             # A trial that has done all its training has nothing to save by being pruned.
             percent = max(0, 200 * event.real_done / stream.real_batches - 100) % 100
@@ -244,10 +246,10 @@ def _trial(
         if not folder.exists():
             raise UserError(f"A trial cannot see {folder}. {_MOUNT}")
         job = Job(config, inputs, thresholds=thresholds)
-        stream = Stream(job.data.chunk_sizes, config)
+        stream = job.stream()
         checkpoints = Checkpoints(storage / folder.name, config.checkpoint_seconds, stop_file.exists)
         with explain_memory(config):
-            job.place(torch.device("cuda" if plan.gpus else "cpu"))
+            job.place(choose_device("cuda" if plan.gpus else "cpu"))
             keep(job, train_here(job, report, checkpoints), folder)
         outcome = {"outcome": "finished"}
     except Stopped:

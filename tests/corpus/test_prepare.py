@@ -7,8 +7,9 @@ import time
 
 import pytest
 
-from pico_ray.corpus import entries, prepare, spill
+from pico_ray.corpus import entries, prepare, sorting
 from pico_ray.corpus.screening import Screen
+from pico_ray.corpus.tasks import Pool
 from pico_ray.errors import UserError
 from pico_ray.readers import ReadOptions, find_sources, read_records
 from pico_ray.vocabulary import Concept
@@ -29,7 +30,7 @@ def good(count, first=0):
 
 def run(paths, out, concepts=(), share=0.05, workers=1):
     screen = Screen(list(concepts), share, bad_file=out / prepare.BAD_FILE)
-    return prepare.prepare(find_sources(map(str, paths)), out, screen, ReadOptions("train"), workers)
+    return prepare.prepare(find_sources(map(str, paths)), out, screen, ReadOptions("train"), Pool(workers > 1, workers))
 
 
 def set_aside(out):
@@ -38,7 +39,8 @@ def set_aside(out):
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_the_newest_version_wins_and_deletions_remove(tmp_path, monkeypatch, request, workers):
-    monkeypatch.setattr(spill, "PART_BYTES", 1)
+    monkeypatch.setattr(sorting, "PART_BYTES", 4000)
+    monkeypatch.setattr(prepare, "_LEAST_TASK_BYTES", 1)
     if workers > 1:
         request.getfixturevalue("ray_cluster")
     files = [
@@ -111,7 +113,7 @@ def test_a_file_of_nothing_but_bad_lines_is_given_up(write, tmp_path, monkeypatc
 def test_a_killed_command_is_safe_to_run_again(write, tmp_path, command):
     path, out = write("a.jsonl", [{"text": 3}, *good(15_000)]), tmp_path / "out"
     with subprocess.Popen([sys.executable, "-m", "pico_ray", "prepare", path, "--out", out]) as killed:
-        while not (out / prepare.BAD_FILE).exists() and killed.poll() is None:
+        while not any(out.glob(".staged-*/work/bad/*")) and killed.poll() is None:
             time.sleep(0.002)
         killed.kill()
     assert killed.returncode == -signal.SIGKILL

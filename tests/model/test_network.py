@@ -10,7 +10,7 @@ def test_the_loss_is_binary_cross_entropy_over_annotated_aspects_and_other_folds
     rows = example_records(20, 1)
     job = make_job([{k: v for k, v in row.items() if k != "outcome" or n % 2} for n, row in enumerate(rows)])
     job.place(torch.device("cpu"))
-    network, examples = job.network.eval(), job.chunks_in_memory()[0]
+    network, examples = job.network.eval(), job.examples_in_memory()
     batch, concepts = Batch(examples, network.device), job.data.vocabulary.concepts
     logits = network.head(network.encode(batch), batch, 0.0)
     targets = torch.tensor([[float(n in e.labels) for n in range(len(concepts))] for e in examples])

@@ -141,7 +141,7 @@ def test_word_measures_count_the_corpus_own_words():
 def test_spans_alone_make_a_tagger_and_held_out_ones_are_not_learnt(make_job, train, tmp_path, settings):
     rows = only_spans(30, 1)
     job = make_job(rows + [row | {"id": f"copy {row['id']}"} for row in rows], epochs=1, **settings)
-    learnt = {example.ids.tobytes() for chunk in job.chunks_in_memory() for example in chunk}
+    learnt = {example.ids.tobytes() for example in job.examples_in_memory()}
     held = job.tagger.windower([record.text for record in job.data.span_validation])
     assert len(held) == 12 and not learnt & {example.ids.tobytes() for example in held}
     assert "micro" not in train(job).summary

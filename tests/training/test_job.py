@@ -5,13 +5,12 @@ import torch
 
 import pico_ray
 from pico_ray.batching.batch import Batch
-from pico_ray.batching.stream import Stream
+from pico_ray.config import build_config
 from pico_ray.errors import UserError
 from pico_ray.examples import example_records
 from pico_ray.records import parse_record
 from pico_ray.tagging.evaluation import evaluate
 from pico_ray.training import loop
-from pico_ray.training.data import chunk_examples
 from pico_ray.training.engines import Engine
 
 TEST = [parse_record(row) for row in example_records(40, 2)]
@@ -43,24 +42,31 @@ def test_each_head_learns_and_survives_saving(make_job, train, tmp_path, setting
         assert now["concepts"] == [c | {"score": pytest.approx(c["score"], abs=1e-3)} for c in then["concepts"]]
 
 
-@pytest.mark.parametrize(("strategy", "last_epoch"), [("none", 3), ("li", 7)])
-def test_early_stopping_waits_for_the_artificial_half_to_end(make_job, strategy, last_epoch):
-    job = make_job(head="paper", strategy=strategy, epochs=10, patience=2, batch_size=48)
-    stream, events = Stream(job.data.chunk_sizes, job.config), []
-    examples = chunk_examples(job.data.chunks[0], job.data.vocabulary) * 10
+@pytest.mark.parametrize(
+    ("settings", "last_epoch"),
+    [
+        ({}, 3),
+        ({"strategy": "li"}, 7),
+        ({"warmup_fraction": 0.4}, 6),
+        ({"patience": build_config("pretrain", {}).patience}, 10),
+    ],
+    ids=["patience", "artificial half", "warm-up", "default of pretrain"],
+)
+def test_when_a_run_that_only_gets_worse_stops(make_job, settings, last_epoch):
+    job, events = make_job(**{"head": "paper", "epochs": 10, "patience": 2, "batch_size": 48} | settings), []
 
     def ever_worse(done):
         return loop.Validation(done, {"validation_micro_f1": 1 / done}, 0.5)
 
     job.validator = lambda engine: ever_worse
-    best = loop.train(job, Engine(job.network), stream, examples, events.append)
+    best = loop.train(job, Engine(job.network), job.stream(), job.examples_in_memory() * 10, events.append)
     assert (best.real_done, events[-1].real_done) == (1, last_epoch)
 
 
 def test_a_fifth_is_held_out_and_copies_of_a_text_stay_together(make_job):
     rows = example_records(50, 1)
     data = make_job(rows + [row | {"id": row["id"] + "copy"} for row in rows], head="paper").data
-    assert (len(data.validation), sum(data.chunk_sizes)) == (20, 80)
+    assert (len(data.validation), len(data.rows)) == (20, 80)
     assert len({record.text for record in data.validation}) == 10
 
 
@@ -73,7 +79,7 @@ def test_the_fingerprint_follows_the_data_and_not_the_seed(make_job):
 def test_a_member_learns_nothing_from_its_own_fold(make_job):
     job = make_job()
     job.place(torch.device("cpu"))
-    example = chunk_examples(job.data.chunks[0], job.data.vocabulary)[0]
+    example = job.examples_in_memory()[0]
     job.network(Batch([replace(example, fold=3)], job.network.device)).backward()
     assert job.network.head.bias.grad.flatten(1).any(1).tolist() == [True, True, True, False, True]
 

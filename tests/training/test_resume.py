@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import torch
 from mlflow import MlflowClient
 
 import pico_ray
+from pico_ray import console
 from pico_ray.batching.stream import Step
 from pico_ray.config import build_config
 from pico_ray.errors import UserError
@@ -127,9 +129,34 @@ def test_other_data_or_settings_are_refused_by_name(finetune, interrupted, tmp_p
 def test_storage_carries_a_run_whose_out_is_lost(finetune, interrupted, tmp_path, capfd):
     interrupted(storage="store")
     (tmp_path / "out").rename(tmp_path / "lost")
+    (theirs,) = (tmp_path / "store").iterdir()
+    assert same(finetune(storage="store"), finetune("unbroken"))
+    said = capfd.readouterr().err
+    assert "checkpoint at batch 5" in said and f"of the same run in {theirs}" in said
+
+
+@pytest.mark.parametrize("other", [{}, {"count": 59}, {"seed": 3, "overwrite": True}])
+def test_two_machines_with_one_out_path_leave_each_others_checkpoints(finetune, interrupted, tmp_path, capfd, other):
+    interrupted(storage="store")
+    (tmp_path / "out").rename(tmp_path / "first machine")
+    finetune(storage="store", **other)
+    assert ("Resuming" in capfd.readouterr().err) == (not other)
+    (tmp_path / "out").rename(tmp_path / "second machine")
+    (tmp_path / "first machine").rename(tmp_path / "out")
     assert same(finetune(storage="store"), finetune("unbroken"))
     assert "checkpoint at batch 5" in capfd.readouterr().err
     assert not os.listdir(tmp_path / "store")
+
+
+def test_an_early_stop_is_announced(finetune, capfd):
+    finetune(strategy="none", noise_fraction=0, learning_rate=0, head_learning_rate=0)
+    assert "Stopped early, at batch 6 of 12: 1 validation(s) brought no gain" in capfd.readouterr().err
+
+
+def test_progress_lines_show_epoch_and_loss(finetune, monkeypatch, capfd):
+    monkeypatch.setattr(console, "_SECONDS_BETWEEN_LINES", 0)
+    finetune(patience=None)
+    assert re.search(r"Training: 9 of 12 batches, epoch 3\.00, loss \d", capfd.readouterr().err)
 
 
 @pytest.mark.parametrize("damage", [lambda b: b[:-1], lambda b: b[:-9] + bytes([b[-9] ^ 1]) + b[-8:], lambda b: b""])
@@ -199,7 +226,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(finetune, tmp_path, monkeyp
 )
 def test_an_update_that_is_not_finite_changes_nothing(make_job, poison):
     job = make_job(head="paper")
-    engine, step = Engine(job.network), Step([job.chunks_in_memory()[0][:4]], 4, False, 1)
+    engine, step = Engine(job.network), Step([job.examples_in_memory()[:4]], 4, False, 1)
     assert engine.update(step, 1.0).isfinite()
     before = {name: tensor.clone() for name, tensor in engine.state().items()}
     job.network.register_forward_hook(lambda module, inputs, loss: poison(loss))
@@ -223,7 +250,7 @@ def test_one_bad_batch_is_skipped_and_a_diverged_run_stops(finetune, tmp_path, m
 def test_loss_scaling_leaves_the_update_alone_and_backs_off(make_job, monkeypatch):
     def engine(saved=None):
         job = make_job(head="paper", dropout=0)
-        return Engine(job.network, saved), Step([job.chunks_in_memory()[0][:4]], 4, False, 1)
+        return Engine(job.network, saved), Step([job.examples_in_memory()[:4]], 4, False, 1)
 
     plain, step = engine()
     monkeypatch.setattr(engines, "compute_dtype", lambda *_: torch.float16)
@@ -253,7 +280,7 @@ def test_running_out_of_memory_names_the_settings_and_blocks_no_others(finetune,
 def test_an_update_does_not_wait_for_the_gpu(make_job, precision):
     job = make_job(device="cuda", precision=precision, trainable_layers="all")
     job.place(torch.device("cuda"))
-    engine, step = Engine(job.network), Step([job.chunks_in_memory()[0][:8]], 8, False, 1)
+    engine, step = Engine(job.network), Step([job.examples_in_memory()[:8]], 8, False, 1)
     first = engine.update(step, 0.1)
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -1,21 +1,20 @@
-"""Real Ray Train, Ray Data and DeepSpeed, on a tiny model."""
+"""Real Ray Train and DeepSpeed, on a tiny model."""
 
 import contextlib
 
+import psutil
 import pytest
+import ray
 import torch
 
-from pico_ray import cluster
-from pico_ray.batching.stream import Stream
-from pico_ray.config import Config
 from pico_ray.errors import UserError
 from pico_ray.examples import example_records
+from pico_ray.placement import Plan
 from pico_ray.storage import Storage
-from pico_ray.training import data
 from pico_ray.training.checkpoints import Checkpoints
+from pico_ray.training.events import Progress, Saved, Started
 from pico_ray.training.group import train_on_workers
-from pico_ray.training.loop import Progress, Stopped, train_here
-from pico_ray.training.worker import stream_examples
+from pico_ray.training.loop import Stopped, train_here
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 # 49 of them are trained on, which neither 2 nor 3 divides, and the last batch has a single record.
@@ -24,25 +23,12 @@ ROWS = example_records(61, 1)
 WITH_SPANS = [*ROWS, *example_records(6, 3, spans=True)]
 
 
-@pytest.fixture(autouse=True)
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(data, "CHUNK_RECORDS", 20)
+def processes(title):
+    return [process for process in psutil.Process().children(recursive=True) if title in process.name()]
 
 
-def test_ray_data_delivers_every_record_once_an_epoch(make_job, tmp_path):
-    job = make_job(ROWS, chunk_folder=tmp_path, head="paper", epochs=2, batch_size=16)
-    held = {record.text for record in job.data.validation}
-    texts = [text for row in ROWS if (text := f"{row['title']}\n\n{row['abstract']}") not in held]
-    epochs = [[], []]
-    # One worker does the first two batches, and three the others.
-    for rank, world, start, end in [(0, 1, 0, 2), (0, 3, 2, 8), (1, 3, 2, 8), (2, 3, 2, 8)]:
-        stream = Stream(job.data.chunk_sizes, job.config, rank, world)
-        for step in stream.steps(stream_examples(job.data, Storage(str(tmp_path)), stream, start), [], start):
-            epochs[(step.real_done - 1) // 4] += [
-                e.ids.tolist() for e in step.passes[0] if e.aspects and step.real_done <= end
-            ]
-    assert len(texts) == 49
-    assert sorted(epochs[0]) == sorted(epochs[1]) == sorted(e.ids.tolist() for e in job.tagger.windower(texts))
+def placement_groups():
+    return [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
 
 
 @pytest.mark.parametrize(
@@ -66,8 +52,8 @@ def test_a_run_moves_between_one_process_and_workers(make_job, tmp_path, workers
     checkpoints, events = Checkpoints(Storage(str(tmp_path)), None, lambda: True), []
     alone(checkpoints), alone(checkpoints)
     checkpoints.stop_wanted = lambda: False
-    together = make_job(rows, chunk_folder=tmp_path, **settings)
-    result = train_on_workers(cluster.plan(together.config, workers), tmp_path, together, events.append, checkpoints)
+    together = make_job(rows, **settings)
+    result = train_on_workers(Plan(workers), "test", tmp_path, together, events.append, checkpoints)
     assert events[0].real_done == 2
     # Without their last checkpoint, one process does the workers' last batch again.
     (tmp_path / "checkpoint" / checkpoints.names()[-1]).unlink()
@@ -87,9 +73,55 @@ def test_a_run_moves_between_one_process_and_workers(make_job, tmp_path, workers
     ).metrics.keys()
 
 
-def test_impossible_requests_are_refused():
-    with pytest.raises(UserError, match="at most"):
-        cluster.plan(Config(), 10_000)
-    if not torch.cuda.is_available():
-        with pytest.raises(UserError, match="0 GPUs"):
-            cluster.plan(Config(device="cuda"), 1)
+def test_a_group_that_dies_with_its_controller_is_replaced(make_job, tmp_path, capfd):
+    """The group takes every CPU, so a new one fits only if the dead one's placement group is given back."""
+    job, events = make_job(ROWS, head="paper", epochs=40, patience=None, checkpoint_seconds=0), []
+    whole_cluster = Plan(1, int(ray.cluster_resources()["CPU"]))
+
+    def report(event):
+        if type(event) is Saved and not any(type(earlier) is Saved for earlier in events):
+            for process in processes("ray::TrainContr") + processes("ray::RayTrainW"):
+                process.kill()
+        events.append(event)
+
+    finish, held = job.finish, []
+    job.finish = lambda best: (held.extend(placement_groups()), finish(best))[1]
+    train_on_workers(whole_cluster, "test", tmp_path, job, report, Checkpoints(Storage(str(tmp_path)), None))
+    first, second = (event.real_done for event in events if type(event) is Started)
+    assert first == 0 < second and events[-1].over
+    assert "A worker was lost" in capfd.readouterr().err
+    assert held == [], "the tagger is calibrated after the group has let go"
+
+
+def test_a_stop_takes_a_checkpoint_and_frozen_layers_are_encoded_once(make_job, tmp_path):
+    job, events = make_job(ROWS, epochs=2000, patience=None, batch_size=64), []
+    frozen, log = job.network.encoder.frozen, tmp_path / "encoded"
+
+    def counted(batch):
+        with log.open("a") as file:
+            file.write("x" * len(batch.examples))
+        return frozen(batch)
+
+    job.network.encoder.frozen = counted
+    checkpoints = Checkpoints(Storage(str(tmp_path)), None, lambda: any(event.real_done >= 3 for event in events))
+    log.touch()
+    with pytest.raises(Stopped):
+        train_on_workers(Plan(2), "test", tmp_path, job, events.append, checkpoints)
+    assert 3 <= checkpoints.latest().real_done == events[-1].real_done < 2000
+    assert len(log.read_text()) <= len(ROWS) + job.data.vocabulary.output_count
+
+
+def test_a_workers_user_error_ends_the_run_without_a_restart(make_job, tmp_path, capfd):
+    job = make_job(ROWS, head="paper", learning_rate=1e30, head_learning_rate=1e30)
+    with pytest.raises(UserError, match=r"^The loss is no longer a number"):
+        train_on_workers(Plan(1), "test", tmp_path, job, lambda event: None, Checkpoints(Storage(str(tmp_path)), None))
+    assert "A worker was lost" not in capfd.readouterr().err and not placement_groups()
+
+
+def test_the_wait_for_room_is_announced_and_ends(make_job, tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr("pico_ray.console._SECONDS_OF_SILENCE", 1)
+    job, too_large = make_job(ROWS, wait_minutes=0.1), Plan(1, 10_000)
+    with pytest.raises(UserError, match=r"no room for 1 worker\(s\) within wait_minutes \(0.1\)"):
+        train_on_workers(too_large, "test", tmp_path, job, print, Checkpoints(Storage(str(tmp_path)), None))
+    assert "Waiting for Ray to start 1 worker(s) (0:00:0" in capfd.readouterr().err
+    assert not placement_groups()

@@ -2,13 +2,9 @@
 
 import contextlib
 import json
-import os
-import signal
 import socket
 import subprocess
 import sys
-import tempfile
-import time
 from pathlib import Path
 
 import psutil
@@ -17,9 +13,10 @@ import requests
 from mlflow import MlflowClient
 
 import pico_ray
+from pico_ray import UserError, preflight
 from pico_ray.examples import example_records
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PROGRAMS = Path(sys.executable).parent
 # The second node's own environment leads it to a closed port for S3, and for HTTP unless a job says otherwise.
 NODES = """
@@ -36,10 +33,10 @@ sys.stdin.read()
 """
 CHECKS = """
 import sys
-from pico_ray import UserError, cluster, reach
+from pico_ray import UserError, cluster, preflight
 from pico_ray.storage import Storage
 with cluster.connect():
-    for check, target in (reach.check_storage, Storage(sys.argv[1])), (reach.check_tracking, sys.argv[2]):
+    for check, target in (preflight.check_storage, Storage(sys.argv[1])), (preflight.check_tracking, sys.argv[2]):
         try:
             check(target)
         except UserError as error:
@@ -47,72 +44,39 @@ with cluster.connect():
 """
 
 
-def wait_for(condition, seconds=600):
-    deadline = time.monotonic() + seconds
-    while time.monotonic() < deadline:
-        with contextlib.suppress(requests.ConnectionError):
-            if condition():
-                return
-        time.sleep(0.2)
-    raise TimeoutError
-
-
-@pytest.fixture
-def start(tmp_path):
-    """Starts a process in a group of its own, all of which ends with the test."""
-    processes = []
-
-    def run(environment, *words, **streams):
-        log = (tmp_path / f"process-{len(processes)}.log").open("w")
-        options = {"env": environment, "cwd": tmp_path, "process_group": 0, "stdout": log, "stderr": log}
-        with log:
-            processes.append(psutil.Popen([*map(str, words)], text=True, **options | streams))
-        return processes[-1]
-
-    yield run
-    for process in processes:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-
-
-def test_a_job_on_two_nodes_keeps_its_checkpoints_in_s3_and_outlives_a_node(start, write, encoder, tmp_path, request):
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(5)]
-        s3_port, mlflow_port, dashboard, *agents = (each.getsockname()[1] for each in sockets)
+def test_a_job_on_two_nodes_keeps_its_checkpoints_in_s3_and_outlives_a_node(
+    start, environment, ports, wait_for, write, encoder, tmp_path, request
+):
+    s3_port, mlflow_port, dashboard, *agents = ports
     closed = socket.socket()
     request.addfinalizer(closed.close)
     closed.bind(("127.0.0.1", 0))
     s3, tracking = f"http://127.0.0.1:{s3_port}", f"http://127.0.0.1:{mlflow_port}"
-    # The paths of Ray's sockets must be short.
-    short = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-    request.addfinalizer(short.cleanup)
-    # With this file in its home, a head does not ask metadata addresses which cloud it is on.
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
-    environment = {
-        **{key: value for key, value in os.environ.items() if not key.upper().endswith("_PROXY")},
-        **{"HOME": str(tmp_path), "RAY_TMPDIR": short.name, "PATH": f"{PROGRAMS}:{os.environ['PATH']}"},
-        **{"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo", "RAY_worker_niceness": "0"},
-        **{"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled", "DO_NOT_TRACK": "1"},
-        **{"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": os.urandom(32).hex(), "RAY_health_check_period_ms": "1000"},
+    short = environment["RAY_TMPDIR"]
+    environment |= {
         **{"AWS_ENDPOINT_URL": s3, "AWS_REGION": "us-east-1", "AWS_EC2_METADATA_DISABLED": "true"},
         **{"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test"},
-        **{"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"},
+        **{"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "RAY_health_check_period_ms": "1000"},
     }
     store = f"sqlite:///{tmp_path / 'mlflow.db'}"
     options = ("--host", "127.0.0.1", "--port", mlflow_port, "--workers", 1, "--backend-store-uri", store)
-    arguments = (short.name, "http://{}:{}".format(*closed.getsockname()), dashboard, *agents)
-    nodes = start(environment, sys.executable, "-c", NODES, *arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    options += ("--allowed-hosts", f"127.0.0.1:{mlflow_port}")
+    arguments = (short, "http://{}:{}".format(*closed.getsockname()), dashboard, *agents)
+    nodes = start({}, sys.executable, "-c", NODES, *arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     # Ray gives a node only seconds to come up, so the others start afterwards.
     _, address, second = next(line for line in nodes.stdout if line.startswith("READY")).split()
     servers = [
         nodes,
-        start(environment, sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", s3_port),
-        start(environment, PROGRAMS / "mlflow", "server", *options),
+        start({}, sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", s3_port),
+        start({}, PROGRAMS / "mlflow", "server", *options),
     ]
     wait_for(lambda: requests.put(f"{s3}/bucket").ok and requests.get(f"{tracking}/health").ok)
+    assert requests.get(f"http://localhost:{mlflow_port}/health").ok
+    with pytest.raises(UserError, match=r"localhost:\d+ refuses that host name.*--allowed-hosts"):
+        preflight.check_tracking(f"http://localhost:{mlflow_port}")
 
     checks = start(
-        environment | {"RAY_ADDRESS": address},
+        {"RAY_ADDRESS": address},
         *(sys.executable, "-c", CHECKS, "s3://bucket/runs?region=us-east-1", tracking),
         stdout=subprocess.PIPE,
     )
@@ -125,7 +89,7 @@ def test_a_job_on_two_nodes_keeps_its_checkpoints_in_s3_and_outlives_a_node(star
     settings = {"storage": f"s3://test:{secret}@bucket/runs?region=us-east-1", "checkpoint_seconds": 0.2}
     settings |= {"batch_size": 4, "ranker": False, "learning_rate": 1e-3}
     job = start(
-        environment,
+        {},
         *(PROGRAMS / "ray", "job", "submit", "--address", f"http://127.0.0.1:{dashboard}", "--working-dir", ROOT),
         *("--runtime-env-json", json.dumps({"env_vars": variables}), "--", "python", "jobs/pretrain.py"),
         *("--data", write("mesh.jsonl", example_records(800, 0, mesh=True)), "--config", write("run.yaml", [settings])),
@@ -135,18 +99,15 @@ def test_a_job_on_two_nodes_keeps_its_checkpoints_in_s3_and_outlives_a_node(star
     def stored():
         return requests.get(f"{s3}/bucket").text
 
-    def said():
-        return (tmp_path / "process-4.log").read_text()
-
     wait_for(lambda: "/checkpoint/batch-" in stored() or job.poll() is not None)
     workers = [p for p in nodes.children(recursive=True) if p.name().startswith("ray::RayTrainW")]
-    assert len({worker.ppid() for worker in workers}) == 2, said()
+    assert len({worker.ppid() for worker in workers}) == 2, job.said()
     second = psutil.Process(int(second))
     lost = [second, *second.children(recursive=True)]
     for process in lost:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
-    assert "/chunks/chunk-" in stored()
+    assert "/shuffled/" in stored()
     assert not list(out.glob("checkpoint/batch-*"))
     hosts = set()
     for process in (each for server in servers for each in (server, *server.children(recursive=True))):
@@ -154,14 +115,14 @@ def test_a_job_on_two_nodes_keeps_its_checkpoints_in_s3_and_outlives_a_node(star
             hosts |= {link.raddr.ip.removeprefix("::ffff:") for link in process.net_connections() if link.raddr}
     assert hosts - {"::1"} == {"127.0.0.1"}
 
-    assert job.wait(600) == 0, said()
-    assert all(words in said() for words in ("A worker was lost", "Resuming from the checkpoint", "Using 1 worker"))
+    assert job.wait(600) == 0, job.said()
+    assert all(words in job.said() for words in ("A worker was lost", "Resuming from the checkpoint", "Using 1 worker"))
     assert pico_ray.load(out).tag(["A trial of metformin in people with asthma"])[0]["concepts"]
-    assert "/checkpoint/" not in stored() and "/chunks/" not in stored()
+    assert "/checkpoint/" not in stored() and "/shuffled/" not in stored()
     client = MlflowClient(tracking)
     (run,) = client.search_runs([client.get_experiment_by_name("pico-ray").experiment_id])
     assert run.info.status == "FINISHED"
     assert {"loss", "checkpoint_seconds", "final_validation_micro_f1"} <= run.data.metrics.keys()
-    files = [*out.iterdir(), *tmp_path.rglob("config.yaml"), *Path(short.name).glob("*/session_2*/logs/**/*")]
+    files = [*out.iterdir(), *tmp_path.rglob("config.yaml"), *Path(short).glob("*/session_2*/logs/**/*")]
     files += [tmp_path / "mlflow.db", tmp_path / "process-4.log"]
     assert [file for file in files if file.is_file() and secret.encode() in file.read_bytes()] == []

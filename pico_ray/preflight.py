@@ -1,9 +1,8 @@
 """Whether every node can reach what a run needs. It is asked at start-up, before any time is spent."""
 
 import contextlib
-import glob
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import requests
@@ -19,8 +18,8 @@ STORAGE_FIX = (
     "each node's environment."
 )
 _TRACKING_FIX = (
-    "Start `mlflow server --host 0.0.0.0` and give an address that every node can reach, or unset "
-    "MLFLOW_TRACKING_URI to use a local file."
+    "Start `mlflow server --host 0.0.0.0 --allowed-hosts HOST:PORT` and give an address that every node can reach, "
+    "or unset MLFLOW_TRACKING_URI to use a local file."
 )
 
 
@@ -51,11 +50,14 @@ def check_tracking(uri: str) -> None:
 
     def problem() -> str | None:
         try:
-            requests.get(f"{uri.rstrip('/')}/health", timeout=10)
+            # Not /health, which answers whatever the host name.
+            reply = requests.get(f"{uri.rstrip('/')}/api/2.0/mlflow/experiments/search?max_results=1", timeout=10)
         except requests.exceptions.SSLError:
-            pass  # It answered, and MLflow has its own settings for certificates.
+            return None  # It answered, and MLflow has its own settings for certificates.
         except requests.RequestException as error:
             return f"MLFLOW_TRACKING_URI={uri} does not answer ({type(error).__name__})."
+        if reply.status_code == 403 and "Host header" in reply.text:
+            return f"MLFLOW_TRACKING_URI={uri} refuses that host name."
         return None
 
     if uri.startswith(("http://", "https://")):
@@ -64,29 +66,19 @@ def check_tracking(uri: str) -> None:
         _refuse(_on_other_nodes(problem), _TRACKING_FIX)
 
 
-@contextlib.contextmanager
-def data_tasks_beside(patterns: Iterable[str]) -> Iterator[None]:
-    """Keep Ray Data on this node, if these are files that another node does not have."""
+def only_here(paths: Iterable[str]) -> bool:
+    """Whether tasks that need these files must stay on this node. Without another node to ask, they must."""
     import ray
-    import ray.data
 
-    names = [os.path.expanduser(pattern) for pattern in patterns]
-    paths = [os.path.abspath(path) for name in names for path in (glob.glob(glob.escape(name)) or glob.glob(name))[:1]]
-    here, options = ray.get_runtime_context().get_node_id(), ray.data.DataContext.get_current().execution_options
-    earlier = options.label_selector
-    if not all(_on_other_nodes(lambda: all(map(os.path.exists, paths))).values()):
-        if not any(node["NodeID"] == here and node["Resources"].get("CPU") for node in ray.nodes()):
-            raise UserError("Only this node has the data or --out, and it gives Ray no CPU. Mount them on every node.")
-        options.label_selector = {"ray.io/node-id": here}
-    try:
-        yield
-    finally:
-        options.label_selector = earlier
-
-
-def wait_for_verdicts() -> None:
-    """Return once every node has answered, or Ray has given it up for dead."""
-    _on_other_nodes(lambda: None)
+    if not (paths := list(paths)) or not cluster.is_given():
+        return False
+    answers = _on_other_nodes(lambda: all(map(os.path.exists, paths)))
+    if answers and all(answers.values()):
+        return False
+    here = ray.get_runtime_context().get_node_id()
+    if not any(node["NodeID"] == here and node["Resources"].get("CPU") for node in ray.nodes()):
+        raise UserError("Only this node has the data or --out, and it gives Ray no CPU. Mount them on every node.")
+    return True
 
 
 def _refuse(problems: dict[str, str | None], fix: str) -> None:

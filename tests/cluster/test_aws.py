@@ -16,7 +16,7 @@ from ray.autoscaler._private.aws.node_provider import AWSNodeProvider
 from ray.autoscaler._private.aws.utils import client_cache, resource_cache
 from ray.autoscaler._private.util import prepare_config, validate_config
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 CLUSTER = (ROOT / "cluster.yaml").read_text()
 STACK = (ROOT / "cluster-stack.yaml").read_text()
 PROVIDER = yaml.safe_load(CLUSTER)["provider"]
