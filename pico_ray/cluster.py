@@ -14,6 +14,7 @@ from typing import Any
 
 from pico_ray.console import waiting
 from pico_ray.errors import UserError
+from pico_ray.paths import results_folder
 
 _PRIVATE_RAY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this is what keeps Ray on loopback on Linux too.
@@ -42,7 +43,10 @@ def use_all_cores_in_a_job() -> None:
 
 @contextlib.contextmanager
 def connect(workers: int | None = None) -> Iterator[None]:
-    """Use the cluster that RAY_ADDRESS names, as it does in a job, or else a private Ray that ends with the block."""
+    """Use the cluster that RAY_ADDRESS names, as it does in a job, or else a private Ray that ends with the block.
+
+    In a job the block has another working folder, so the paths of inputs must be absolute by then.
+    """
     private = not is_given()
     if private:
         os.environ.update(_PRIVATE_RAY)
@@ -57,6 +61,9 @@ def connect(workers: int | None = None) -> Iterator[None]:
                 with waiting("Starting Ray"):
                     _start_private(home, workers, stack.enter_context(_process_group()))
             else:
+                # Where nodes share a machine, each that joins deletes a job's working folder and unpacks it again.
+                results_folder().mkdir(exist_ok=True)
+                stack.enter_context(contextlib.chdir(results_folder()))
                 try:
                     ray.init(logging_level=logging.WARNING)
                 except (ConnectionError, ValueError, RuntimeError):
@@ -130,6 +137,6 @@ def user_errors() -> Iterator[None]:
             if type(cause := pending.pop()) is UserError:
                 # Ray Data appends advice of its own.
                 raise UserError(str(cause).splitlines()[0]) from None
-            inner = [getattr(cause, "cause", None) or cause.__cause__, *getattr(cause, "worker_failures", {}).values()]
+            inner = [getattr(cause, name, None) for name in ("cause", "controller_failure", "__cause__")]
             pending += filter(None, inner)
         raise

@@ -117,6 +117,10 @@ class Config(BaseModel):
         """Copies of the head. The ranker can learn from all folds only if no encoder has learnt from them."""
         return FOLDS if self.ranked and self.trainable_layers == 0 else 1
 
+    def located(self) -> "Config":
+        """With the absolute path of its encoder, if it names one."""
+        return self.with_encoder(gpu=False) if self.encoder else self
+
     def with_encoder(self, gpu: bool) -> "Config":
         """This config with a definite encoder, which a process in another working folder can also find."""
         name = locate_encoder(self.encoder or (GPU_ENCODER if gpu else CPU_ENCODER))

@@ -127,6 +127,14 @@ def acquire(config: "Config", wanted: int | None, useful: int | None = None) -> 
     return chosen
 
 
+def cpus_for_data() -> int | None:
+    """The most that work on data should ask for, so that it starts no node with GPUs. None where that is unknown."""
+    offered = capacity()
+    if not offered.known:
+        return None
+    return max(offered.room_now(), offered.without_gpus().room()) or offered.room()
+
+
 def fits(chosen: Plan) -> bool:
     """Whether the nodes that are there now could hold it."""
     return capacity().room_now(chosen.cpus, chosen.gpus) >= chosen.count

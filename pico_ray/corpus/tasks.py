@@ -27,7 +27,7 @@ class Pool:
 
     in_ray: bool = False
     size: int | None = None
-    """Most tasks at a time. None: as many as the cluster has CPUs."""
+    """Most tasks at a time. Up to that, Ray Data asks for more nodes while it is busy."""
     pinned: bool = False
     """To this node."""
 
@@ -56,10 +56,11 @@ class Pool:
             return pa.table({"result": [pickle.dumps(result) for result in results]})
 
         dataset = ray.data.range(len(items), override_num_blocks=len(items))
+        options = dataset.context.execution_options
+        options.resource_limits = ray.data.ExecutionResources.for_limits(cpu=self.size)
         if self.pinned:
-            node = ray.get_runtime_context().get_node_id()
-            dataset.context.execution_options.label_selector = {"ray.io/node-id": node}
-        dataset = dataset.map_batches(task, batch_size=None, compute=ray.data.TaskPoolStrategy(size=self.size))
+            options.label_selector = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+        dataset = dataset.map_batches(task, batch_size=None)
         for table in dataset.iter_batches(batch_format="pyarrow", batch_size=None, prefetch_batches=0):
             for result in map(pickle.loads, table["result"].to_pylist()):
                 if isinstance(result, UserError):
@@ -77,10 +78,9 @@ def pool_for(sources: list[Source], workers: int | None) -> Iterator[Pool]:
         yield Pool()
         return
     with cluster.connect(workers):
-        offered = placement.capacity()
-        if workers:
-            count = min(workers, offered.room()) if offered.known else workers
-        else:
-            count = min(len(sources), offered.without_gpus().room() or offered.room())
-        placement.grow(placement.Plan(max(1, count)), _WAIT_MINUTES, exactly=bool(workers))
-        yield Pool(True, workers)
+        if workers and (offered := placement.capacity()).known:
+            workers = min(workers, offered.room())
+        size = workers or placement.cpus_for_data()
+        at_first = workers or min(len(sources), size or 1)
+        placement.grow(placement.Plan(at_first), _WAIT_MINUTES, exactly=bool(workers))
+        yield Pool(in_ray=True, size=size)

@@ -58,6 +58,10 @@ def tag_groups(setup: "Setup", spool: Spool[Record], first: int, workers: int) -
     texts = ray.data.from_items(list(range(first, first + count)), override_num_blocks=count).map_batches(
         read, compute=ray.data.TaskPoolStrategy(size=2), **here | {"num_cpus": 0}, **tables
     )
+    # Ray Data would otherwise ask for more nodes than the workers can use.
+    texts.context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(
+        cpu=placed.count * placed.cpus, gpu=placed.count * placed.gpus
+    )
     tags = texts.map_batches(
         _Worker,
         fn_constructor_args=([parcel], placed),

@@ -55,8 +55,10 @@ def pretrain(
     config: Config, data: list[str], inputs: Inputs, out: Path, scratch: Path, overwrite: bool = False
 ) -> None:
     command = _Command("pretrain", inputs, out, scratch, overwrite)
+    data = [name if "://" in name or name == "-" else str(Path(name).expanduser().absolute()) for name in data]
     with command.workers(config) as (config, train):
-        corpus = shuffle.Corpus(data, inputs, Storage.for_run(config.storage, out), Pool(in_ray=True))
+        pool = Pool(in_ray=True, size=placement.cpus_for_data())
+        corpus = shuffle.Corpus(data, inputs, Storage.for_run(config.storage, out), pool)
         command.run(config, corpus.shuffled, train)
 
 
@@ -121,6 +123,7 @@ class _Command:
             raise UserError(
                 "Workers need DeepSpeed, which runs on Linux only. finetune without --workers runs anywhere."
             )
+        config = config.located()
         with cluster.connect(config.workers):
             from pico_ray.training.group import train_on_workers
 

@@ -57,11 +57,11 @@ class Supervisor(UserCallback):
 
 
 def cause_of_loss(errors: list[Exception]) -> str:
-    """Ray's own notice of a death, rather than what the survivors made of it."""
+    """In plain words. When a worker dies, the first news may be that the others have lost their connection."""
     causes = [getattr(error, "health_check_failure", error) for error in errors]
     if any(isinstance(cause, OutOfMemoryError | MemoryError) or "low on memory" in str(cause) for cause in causes):
         return OUT_OF_MEMORY
-    if any(isinstance(cause, RayActorError) for cause in causes):
+    if any(isinstance(cause, RayActorError) or " by peer" in str(cause) for cause in causes):
         return "its process or its node has ended."
     first_line = redact(str(causes[0])).strip().partition("\n")[0]
     return f"{type(causes[0]).__name__}: {first_line[:200].rstrip('.')}."

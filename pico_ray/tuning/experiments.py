@@ -57,7 +57,7 @@ def experiments(
     overwrite: bool,
 ) -> str:
     """Train each row with each seed, unless that is done already, and return the report."""
-    base = build_config("finetune", settings | {"head": "paper", "strategy": "li"})
+    base = build_config("finetune", settings | {"head": "paper", "strategy": "li"}).located()
     rows = paper_rows(str(base.model_copy(update={"encoder": mesh_encoder}).with_encoder(gpu=False).encoder))
     check_names(names, rows, "row")
     cells = {

@@ -32,7 +32,7 @@ _WEIGHTS = "weights.safetensors"
 
 
 def sweep(space: Space, inputs: Inputs, out: Path, scratch: Path, overwrite: bool) -> None:
-    base = space.base
+    base = space.base.located()
     budget = space.trials or (None if space.minutes or space.search == "grid" else DEFAULT_TRIALS)
     deadline = time.monotonic() + 60 * (space.minutes or float("inf"))
     run_file = RunFile(out, base.storage, overwrite)

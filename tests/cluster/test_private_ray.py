@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 SCRIPT = """
-import os, psutil
+import contextlib, os, psutil
 from pico_ray import cluster
 with cluster.connect():
     import ray
@@ -12,7 +12,10 @@ with cluster.connect():
     daemons = psutil.Process().children(recursive=True)
     head = next(process for process in daemons if process.name() == "gcs_server").environ()
     assert os.path.exists(head["HOME"] + "/ray_bootstrap_config.yaml") and head["RAY_USAGE_STATS_ENABLED"] == "0"
-    sockets = [socket for process in daemons for socket in process.net_connections()]
+    sockets = []
+    for process in daemons:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            sockets += process.net_connections()
     print(*{address.ip.removeprefix("::ffff:") for s in sockets for address in (s.laddr, s.raddr) if address})
 assert not psutil.wait_procs(daemons, timeout=20)[1]
 """
