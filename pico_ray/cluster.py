@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from pico_ray.console import waiting
 from pico_ray.errors import UserError
 from pico_ray.paths import results_folder
 
+_JOB_CONFIG = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 _PRIVATE_RAY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Despite its name, this is what keeps Ray on loopback on Linux too.
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -31,13 +32,16 @@ def is_given() -> bool:
     return os.environ.get("RAY_ADDRESS", "") not in ("", "local")
 
 
+def in_job() -> bool:
+    return _JOB_CONFIG in os.environ
+
+
 def use_all_cores_in_a_job() -> None:
     """Undo the OMP_NUM_THREADS=1 of `ray up` and of Ray's supervisor, unless the job itself asks for it.
 
     It must come before torch and NumPy are imported.
     """
-    job = os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR")
-    if job and "OMP_NUM_THREADS" not in job and os.environ.get("OMP_NUM_THREADS") == "1":
+    if in_job() and "OMP_NUM_THREADS" not in os.environ[_JOB_CONFIG] and os.environ.get("OMP_NUM_THREADS") == "1":
         del os.environ["OMP_NUM_THREADS"]
 
 
@@ -117,6 +121,25 @@ def _start_private(home: Path, workers: int | None, process_group: int | None) -
         )
     finally:
         os.environ["HOME"], services.ConsolePopen = real_home, popen
+
+
+@contextlib.contextmanager
+def data_polling() -> Iterator[Callable[[float], None]]:
+    """Yield a function that is told how long a task takes, and has Ray Data look at its tasks 20 times in that time.
+
+    Its own ten times a second cost the command 2% of a core, however long the tasks are.
+    """
+    from ray.data._internal.execution import streaming_executor_state as state
+
+    shortest = state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S
+
+    def set_task_seconds(seconds: float) -> None:
+        state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = min(max(shortest, seconds / 20), 1.0)
+
+    try:
+        yield set_task_seconds
+    finally:
+        set_task_seconds(0)
 
 
 def on_node(node_id: str) -> dict[str, Any]:

@@ -50,7 +50,8 @@ def waiting(title: str) -> Iterator[Activity]:
     def remind() -> None:
         while not over.wait(1):
             if _activities[-1:] == [activity] and time.monotonic() - _last_shown > _SECONDS_OF_SILENCE:
-                say(f"{activity.title} ({duration(time.monotonic() - activity.since)} so far).")
+                seconds = time.monotonic() - activity.since
+                say(f"{activity.title} ({duration(seconds)} so far)." if seconds >= 1 else f"{activity.title}.")
 
     reminder = threading.Thread(target=remind, daemon=True)
     _activities.append(activity)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 Node = dict[str, float]
 """Its resources."""
+_THREADS_BESIDE_A_GPU = 8
 
 
 @dataclass(frozen=True)
@@ -178,12 +179,18 @@ def run_alone(chosen: Plan, wait_minutes: float, function: Callable[[], Result])
     import ray
     from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+    def task() -> Result:
+        import torch
+
+        torch.set_num_threads(Plan(1, _THREADS_BESIDE_A_GPU).threads())
+        return function()
+
     place = ray.util.placement_group([chosen.resources])
     try:
         if not place.wait(60 * wait_minutes):
             raise no_room(1, wait_minutes)
         options: dict[str, Any] = {"scheduling_strategy": PlacementGroupSchedulingStrategy(place)}
         with cluster.user_errors():
-            return ray.get(ray.remote(num_gpus=chosen.gpus, **options)(lambda: function()).remote())
+            return ray.get(ray.remote(num_gpus=chosen.gpus, **options)(task).remote())
     finally:
         ray.util.remove_placement_group(place)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -48,22 +49,24 @@ class Pool:
 
         def task(batch: dict[str, Any]) -> pa.Table:
             os.environ["TOKENIZERS_PARALLELISM"] = "false"  # A task has one CPU.
-            results: list[Result | UserError] = []
+            (number,), started = batch["id"], time.monotonic()
             try:
-                results += (work(items[number]) for number in batch["id"])
+                result: Result | UserError = work(items[number])
             except UserError as error:
-                results.append(error)  # Raised here, it would arrive inside Ray's traceback and advice.
-            return pa.table({"result": [pickle.dumps(result) for result in results]})
+                result = error  # Raised here, it would arrive inside Ray's traceback and advice.
+            return pa.table({"result": [pickle.dumps(result)], "seconds": [time.monotonic() - started]})
 
         dataset = ray.data.range(len(items), override_num_blocks=len(items))
         options = dataset.context.execution_options
         options.resource_limits = ray.data.ExecutionResources.for_limits(cpu=self.size)
         if self.pinned:
             options.label_selector = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        dataset = dataset.map_batches(task, batch_size=None)
-        for table in dataset.iter_batches(batch_format="pyarrow", batch_size=None, prefetch_batches=0):
-            for result in map(pickle.loads, table["result"].to_pylist()):
-                if isinstance(result, UserError):
+        dataset.context.execution_no_progress_timeout_s = -1  # One file may take any time.
+        bundles = dataset.map_batches(task, batch_size=None).iter_internal_ref_bundles()
+        with cluster.data_polling() as set_task_seconds:
+            for row in (row for bundle in bundles for block in ray.get(bundle.block_refs) for row in block.to_pylist()):
+                set_task_seconds(row["seconds"])
+                if isinstance(result := pickle.loads(row["result"]), UserError):
                     raise result
                 yield result
 

@@ -98,7 +98,6 @@ class _Group:
             # It would cost a process, and a lost node is handled alike with or without notice.
             RAY_TRAIN_ENABLE_PREEMPTION_WATCHER="0",
             RAY_TRAIN_ENABLE_STATE_TRACKING="1" if cluster.is_given() else "0",  # For the dashboard.
-            RAY_CHDIR_TO_TRIAL_DIR="0",
         )
         self._waiting_since = time.monotonic()
         with waiting(f"Waiting for Ray to start {self._plan.count} worker(s)") as self._activity:

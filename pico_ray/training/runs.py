@@ -81,10 +81,10 @@ def fingerprints(job: Job, inputs: Inputs) -> dict[str, str]:
 
 
 def _needs_workers(config: Config) -> bool:
-    """Several workers do, and so does one on a cluster whose GPUs are on other nodes."""
+    """Several workers do, and so does a job on a cluster whose GPUs are on other nodes."""
     if config.workers:
         return config.workers > 1 or cluster.is_given()
-    if not cluster.is_given() or config.device == "cpu" or choose_device("auto").type == "cuda":
+    if not cluster.in_job() or config.device == "cpu" or choose_device("auto").type == "cuda":
         return False
     with cluster.connect():
         return placement.uses_gpus(config.device, placement.capacity())

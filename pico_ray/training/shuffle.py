@@ -74,7 +74,10 @@ class Corpus:
         if len(self.data) > 1 or not (folder / CORPUS_FILE).exists():
             return None
         prepare.corpus_shards(folder)  # It refuses a later format, or a corpus that has lost a file.
-        return folder if not concepts or concepts == prepare.corpus_concepts(folder)[: len(concepts)] else None
+        own = prepare.corpus_concepts(folder) if concepts else []
+        # `prepare` adds the retired headings that it meets.
+        same = own[: len(concepts)] == concepts and all(added.aspect == "mesh" for added in own[len(concepts) :])
+        return folder if same else None
 
     def _key(self, config: Config, windower: Windower) -> str:
         inputs = self.inputs

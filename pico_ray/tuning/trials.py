@@ -245,6 +245,7 @@ def _trial(
     try:
         if not folder.exists():
             raise UserError(f"A trial cannot see {folder}. {_MOUNT}")
+        os.chdir(folder)  # A node that joins on this machine would delete the job's working folder.
         job = Job(config, inputs, thresholds=thresholds)
         stream = job.stream()
         checkpoints = Checkpoints(storage / folder.name, config.checkpoint_seconds, stop_file.exists)
