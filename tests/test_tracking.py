@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from mlflow import MlflowClient, MlflowException
 from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
-from pico_ray import reach
+from pico_ray import preflight
 from pico_ray.console import noise_to, say
 from pico_ray.errors import UserError, redact
 from pico_ray.tracking import how_to_open, start_run, tracking_uri
@@ -83,7 +83,7 @@ def test_credentials_reach_neither_messages_nor_the_log(tmp_path, monkeypatch, c
         uri = "http://ann:hunter2@{}:{}".format(*closed.getsockname())
         monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
         with pytest.raises(UserError, match="does not answer") as refusal:
-            reach.check_tracking(uri)
+            preflight.check_tracking(uri)
         say(how_to_open())
         library = logging.getLogger("library")
         monkeypatch.setattr(library, "handlers", [logging.FileHandler(tmp_path / "log")])
@@ -95,7 +95,16 @@ def test_credentials_reach_neither_messages_nor_the_log(tmp_path, monkeypatch, c
 
 @given(
     st.text("XYZ019/+=@:%", min_size=1),
-    st.sampled_from(["s3://key:{}@bucket/a", "postgresql://ann:{}@db:5432/a", "s3://bucket/a?region=b&secret_key={}"]),
+    st.sampled_from(
+        [
+            "s3://key:{}@bucket/a",
+            "postgresql://ann:{}@db:5432/a",
+            "s3://bucket/a?region=b&secret_key={}",
+            "mysql://db/a?user=ann&passwd={}&charset=utf8",
+            "mssql+pyodbc:///?odbc_connect=UID%3Dann%3BPWD%3D{}",
+            "mssql+pyodbc:///?odbc_connect=DRIVER=SQL Server;UID=ann;PWD={}",
+        ]
+    ),
 )
 def test_any_secret_is_hidden(secret, uri):
     assert redact(f"Cannot open {uri.format(secret)} now") == redact(f"Cannot open {uri.format('other')} now")
