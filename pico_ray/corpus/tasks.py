@@ -77,7 +77,7 @@ def pool_for(sources: list[Source], workers: int | None) -> Iterator[Pool]:
     if not workers and not cluster.is_given():
         idle_cores = (os.cpu_count() or 1) - 1
         workers = None if sum(source.size() for source in sources) * idle_cores > RAY_BYTES else 1
-    if workers == 1:
+    if workers == 1 or (not workers and len(sources) == 1 and not cluster.in_job()):
         yield Pool()
         return
     with cluster.connect(workers):

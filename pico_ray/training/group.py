@@ -28,7 +28,7 @@ from pico_ray.training.checkpoints import Checkpoints
 from pico_ray.training.events import Report, Started, activity_after, from_plain
 from pico_ray.training.job import Job
 from pico_ray.training.loop import Stopped, explain_memory
-from pico_ray.training.ray_private import AbortableTrainer
+from pico_ray.training.ray_private import AbortableTrainer, OnFailedStart
 from pico_ray.training.supervision import Losses, Supervisor, cause_of_loss
 from pico_ray.training.validation import Validation
 from pico_ray.training.worker import POLL_SECONDS, STOP_FILE, Assignment, work
@@ -131,7 +131,7 @@ class _Group:
                 following.result()
 
     def _trainer(self) -> AbortableTrainer:
-        plan, assignment = self._plan, self._assignment
+        plan, assignment, supervisor = self._plan, self._assignment, Supervisor(self._file, self._losses)
         return AbortableTrainer(
             # Not as train_loop_config, which the dashboard shows: the storage's URI may hold credentials.
             lambda: work(assignment),
@@ -148,7 +148,7 @@ class _Group:
                 name=self._name,
                 storage_path=str(self._scratch),
                 failure_config=FailureConfig(max_failures=-1),
-                callbacks=[Supervisor(self._file, self._losses)],
+                callbacks=[supervisor, OnFailedStart(supervisor.lost)],
             ),
         )
 

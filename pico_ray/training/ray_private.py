@@ -2,13 +2,16 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray
 from ray.train.torch import TorchTrainer
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError
 from ray.train.v2._internal.execution import context
+from ray.train.v2._internal.execution.callback import ControllerCallback
+from ray.train.v2._internal.execution.controller.state import ReschedulingState
 from ray.train.v2._internal.execution.scaling_policy.autoscaling_coordinator_client import (
     TrainAutoscalingCoordinatorClient,
 )
@@ -20,6 +23,19 @@ from pico_ray import cluster
 def silence_reports() -> None:
     """Each worker would log every report in full."""
     context.logger.setLevel(logging.WARNING)
+
+
+class OnFailedStart(ControllerCallback):
+    """Ray's public callbacks do not hear of a worker that dies while its group starts, and Ray retries for ever."""
+
+    def __init__(self, notify: Callable[[Exception], None]) -> None:
+        self._notify = notify
+
+    def after_controller_state_update(self, previous_state: Any, current_state: Any) -> None:
+        if isinstance(current_state, ReschedulingState) and current_state is not previous_state:
+            failure = getattr(current_state.training_failed_error, "controller_failure", None)
+            if isinstance(failure, WorkerGroupStartupFailedError):
+                self._notify(failure.__cause__ or failure)
 
 
 class AbortableTrainer(TorchTrainer):

@@ -47,7 +47,10 @@ class Supervisor(UserCallback):
         for error in worker_exceptions.values():
             if isinstance(error, UserError):
                 raise error
-        self._pass_on([{"lost": cause_of_loss(list(worker_exceptions.values()))}])
+        self.lost(*worker_exceptions.values())
+
+    def lost(self, *errors: Exception) -> None:
+        self._pass_on([{"lost": cause_of_loss(list(errors))}])
 
     def _pass_on(self, messages: list[dict[str, Any]]) -> None:
         with self._file.open("a", encoding="utf-8") as file:

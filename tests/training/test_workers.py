@@ -1,6 +1,7 @@
 """Real Ray Train and DeepSpeed, on a tiny model."""
 
 import contextlib
+import threading
 
 import psutil
 import pytest
@@ -109,6 +110,24 @@ def test_a_stop_takes_a_checkpoint_and_frozen_layers_are_encoded_once(make_job, 
         train_on_workers(Plan(2), "test", tmp_path, job, events.append, checkpoints)
     assert 3 <= checkpoints.latest().real_done == events[-1].real_done < 2000
     assert len(log.read_text()) <= len(ROWS) + job.data.vocabulary.output_count
+
+
+def test_workers_that_die_as_they_start_count_against_restarts(make_job, tmp_path, capfd):
+    job, over = make_job(ROWS, restarts=1), threading.Event()
+
+    def kill_on_sight():
+        while not over.wait(0.05):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for process in processes("ray::RayTrainW"):
+                    process.kill()
+
+    threading.Thread(target=kill_on_sight).start()
+    try:
+        with pytest.raises(UserError, match=r"lost 2 time\(s\) in a row, and restarts is 1"):
+            train_on_workers(Plan(1), "test", tmp_path, job, print, Checkpoints(Storage(str(tmp_path)), None))
+    finally:
+        over.set()
+    assert capfd.readouterr().err.count("A worker was lost: its process") == 2
 
 
 def test_a_workers_user_error_ends_the_run_without_a_restart(make_job, tmp_path, capfd):
