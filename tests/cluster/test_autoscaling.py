@@ -102,9 +102,9 @@ def test_each_command_that_needs_more_than_there_is_grows_the_cluster(autoscalin
     train = write("train.jsonl", example_records(60, 1))
     cluster.submit("sweep", "--train", train, "--space", space, "--encoder", out, "--out", "sweep", "--workers", 3)
     assert len(cluster.nodes()) == 3
-    cluster.submit("tag", out, data, "--out", tmp_path / "tagged.jsonl", "--workers", 4)
+    assert "Kept 1,100 records" in cluster.submit("prepare", data, "--out", tmp_path / "corpus", "--workers", 4)
     assert len(cluster.nodes()) == 4
-    assert "Kept 1,100 records" in cluster.submit("prepare", data, "--out", tmp_path / "corpus", "--workers", 5)
+    cluster.submit("tag", out, data, "--out", tmp_path / "tagged.jsonl", "--workers", 5)
     assert len(cluster.nodes()) == 5
 
     assert "at most 5 CPUs and 0 GPUs" in cluster.submit("smoke", "--out", tmp_path / "smoke", fails=True)
