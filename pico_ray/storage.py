@@ -73,7 +73,8 @@ class Storage:
                     stream.write(content)
                 return
             filesystem.create_dir(folder)
-            partial = Path(folder, f"{name}.partial")
+            # Several nodes may write one file at the same time.
+            partial = Path(folder, f"{name}.{os.urandom(4).hex()}.partial")
             try:
                 with partial.open("wb") as file:
                     file.write(content)
