@@ -121,13 +121,13 @@ class Corpus:
             parts[:2] = [parts[0] + parts[1]]
         firsts = itertools.accumulate(map(sorting.rows_in, parts), initial=0)
         jobs = list(zip(itertools.count(), firsts, parts, strict=False))
-        counts, sampled, tally = [], [], Tally()
+        counts, sampled = [], []
         tokenise = functools.partial(_tokenise, work, folder, rules, windower)
-        for number, (count, has_sample, of_part) in enumerate(pool.map("Tokenising", tokenise, jobs)):
+        for number, (count, has_sample) in enumerate(pool.map("Tokenising", tokenise, jobs)):
             counts.append(count)
-            tally.add(of_part)
             if has_sample:
                 sampled.append(number)
+        (tally,) = pool.map("Counting labels", functools.partial(_add_tallies, work), [len(parts)])
         work.clear()
         return {
             "records": rules.total,
@@ -159,8 +159,8 @@ def _scatter(
 
 def _tokenise(
     work: Storage, folder: Storage, rules: SplitRules, windower: Windower, job: tuple[int, int, sorting.Part]
-) -> tuple[int, bool, Tally]:
-    """Returns the number of rows, whether some of the ranker's sample is among them, and their counts."""
+) -> tuple[int, bool]:
+    """Returns the number of rows, and whether some of the ranker's sample is among them."""
     number, first, part = job
 
     def tokenised() -> Iterator[tuple[Record, Example]]:
@@ -175,4 +175,12 @@ def _tokenise(
     if number == 0:
         write_records(folder, _HELD_CONCEPTS, (entry for entry in split.sample if entry[1] == 0))
         write_records(folder, _HELD_SPANS, ((record, 0) for record in split.held_spans))
-    return len(split.rows), bool(split.sample), split.tally
+    work.write(f"tally-{number}", json.dumps(vars(split.tally)).encode())
+    return len(split.rows), bool(split.sample)
+
+
+def _add_tallies(work: Storage, parts: int) -> Tally:
+    total = Tally()
+    for number in range(parts):
+        total.add(Tally(**json.loads(work.read(f"tally-{number}"))))
+    return total
