@@ -77,6 +77,7 @@ def connect(workers: int | None = None) -> Iterator[None]:
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = False
         context.execution_options.preserve_order = True
+        _keep_data_within_limits()
         yield
 
 
@@ -121,6 +122,13 @@ def _start_private(home: Path, workers: int | None, process_group: int | None) -
         )
     finally:
         os.environ["HOME"], services.ConsolePopen = real_home, popen
+
+
+def _keep_data_within_limits() -> None:
+    """While its tasks are busy, Ray Data asks for one more than its limits allow, which starts an idle node."""
+    from ray.data._internal.cluster_autoscaler import rate_based_cluster_autoscaler
+
+    rate_based_cluster_autoscaler.select_over_utilized_shapes = lambda *arguments: []
 
 
 @contextlib.contextmanager

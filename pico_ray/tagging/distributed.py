@@ -12,7 +12,6 @@ import ray
 import ray.data
 import torch
 
-from pico_ray.cluster import on_node
 from pico_ray.config import build_config
 from pico_ray.placement import Plan, acquire
 from pico_ray.records import Record
@@ -53,10 +52,10 @@ def tag_groups(setup: "Setup", spool: Spool[Record], first: int, workers: int) -
 
     tables: dict[str, Any] = {"batch_size": None, "batch_format": "pyarrow"}
     # Only this node has the spool, and a head node often offers no CPUs.
-    here = on_node(ray.get_runtime_context().get_node_id())
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     # `ray.data.range` would wait for ever for a whole CPU, which the workers do not leave.
     texts = ray.data.from_items(list(range(first, first + count)), override_num_blocks=count).map_batches(
-        read, compute=ray.data.TaskPoolStrategy(size=2), **here | {"num_cpus": 0}, **tables
+        read, compute=ray.data.TaskPoolStrategy(size=2), label_selector=here, num_cpus=0, **tables
     )
     # Ray Data would otherwise ask for more nodes than the workers can use.
     texts.context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(

@@ -1,6 +1,8 @@
 """Submitted jobs under Ray's own autoscaler. Its nodes are processes on this machine, and their GPUs are pretended."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,6 +15,16 @@ import pico_ray
 from pico_ray.examples import example_records
 
 ROOT = Path(__file__).parents[2]
+# Each line of input adds a second node, or takes it away.
+NODE_ON_DEMAND = """
+import sys
+from ray.cluster_utils import Cluster
+cluster, second = Cluster(), None
+cluster.add_node(num_cpus=1, temp_dir=f"{sys.argv[1]}/ray", include_dashboard=False)
+for _ in sys.stdin:
+    second = cluster.remove_node(second, allow_graceful=False) if second else cluster.add_node(num_cpus=1)
+    print("READY", cluster.address, flush=True)
+"""
 
 
 def launcher_file(port, worker):
@@ -102,12 +114,47 @@ def test_each_command_that_needs_more_than_there_is_grows_the_cluster(autoscalin
     train = write("train.jsonl", example_records(60, 1))
     cluster.submit("sweep", "--train", train, "--space", space, "--encoder", out, "--out", "sweep", "--workers", 3)
     assert len(cluster.nodes()) == 3
-    assert "Kept 1,100 records" in cluster.submit("prepare", data, "--out", tmp_path / "corpus", "--workers", 4)
+    cluster.submit("tag", out, data, "--out", tmp_path / "tagged.jsonl", "--workers", 4)
     assert len(cluster.nodes()) == 4
-    cluster.submit("tag", out, data, "--out", tmp_path / "tagged.jsonl", "--workers", 5)
+    assert "Kept 1,100 records" in cluster.submit("prepare", data, "--out", tmp_path / "corpus", "--workers", 5)
     assert len(cluster.nodes()) == 5
 
     assert "at most 5 CPUs and 0 GPUs" in cluster.submit("smoke", "--out", tmp_path / "smoke", fails=True)
+
+
+def test_a_run_goes_on_without_a_lost_node_and_grows_back_when_there_is_one_again(
+    start, environment, ports, wait_for, write, encoder, tmp_path
+):
+    short, out = environment["RAY_TMPDIR"], tmp_path / "out"
+    environment |= {"RAY_health_check_period_ms": "1000", "PYTHONUNBUFFERED": "1"}
+    nodes = start({}, sys.executable, "-c", NODE_ON_DEMAND, short, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+    def toggle_node():
+        print(file=nodes.stdin, flush=True)
+        return next(line for line in nodes.stdout if line.startswith("READY")).split()[1]
+
+    data = write("mesh.jsonl", example_records(400, 0, mesh=True))
+    job = start(
+        {"RAY_ADDRESS": toggle_node()},
+        *(sys.executable, "-m", "pico_ray", "pretrain", "--data", data, "--encoder", encoder, "--out", out),
+        *("--workers", 2, "--epochs", 1000, "--set", "checkpoint_seconds=1"),
+    )
+
+    def checkpoints():
+        return set(out.glob("checkpoint/batch-*.safetensors"))
+
+    def wait_for_a_checkpoint_after(words):
+        wait_for(lambda: words in job.said() or job.poll() is not None)
+        earlier = checkpoints()
+        wait_for(lambda: checkpoints() - earlier or job.poll() is not None)
+        assert job.poll() is None, job.said()
+
+    wait_for_a_checkpoint_after("Training on")
+    toggle_node()
+    wait_for_a_checkpoint_after("Using 1 worker(s) of 2")
+    toggle_node()
+    wait_for_a_checkpoint_after("Using 2 worker(s) of 2")
+    assert job.said().count("Resuming from the checkpoint") == 2 and job.said().count("A worker was lost") == 1
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="its GPUs must be of no use")
