@@ -12,13 +12,14 @@ from unittest import mock
 import torch
 
 from pico_ray.config import build_config
-from pico_ray.hardware import choose_device, keep_freed_memory
-from pico_ray.ranking import fitting
+from pico_ray.evaluation.metrics import THRESHOLDS, count_by_threshold, mean_f1
 from pico_ray.ranking.candidates import FEATURES
-from pico_ray.tagging.metrics import THRESHOLDS, count_by_threshold, mean_f1
+from pico_ray.runtime.hardware import choose_device, keep_freed_memory
+from pico_ray.training import ranker_fitting as fitting
 from pico_ray.training.inputs import read_inputs
 from pico_ray.training.job import Job
 from pico_ray.training.loop import train_here
+from pico_ray.training.runs import choose_encoder
 
 GROUPS = {
     "nothing": [],
@@ -35,7 +36,7 @@ GROUPS = {
 
 def main():
     keep_freed_memory()
-    config = build_config("finetune", {"encoder": next(iter(sys.argv[2:]), None)}).with_encoder(gpu=False)
+    config = choose_encoder(build_config("finetune", {"encoder": next(iter(sys.argv[2:]), None)}), gpu=False)
     job = Job(config, read_inputs(sys.argv[1:2], None, None))
     job.place(choose_device("auto"))
     best = train_here(job, lambda event: None)

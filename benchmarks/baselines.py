@@ -17,9 +17,9 @@ from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
 from sklearn.preprocessing import MultiLabelBinarizer
 from sklearn.svm import LinearSVC
 
-from pico_ray.readers import read_concepts, read_records
+from pico_ray.evaluation.comparison import evaluate
+from pico_ray.formats.readers import read_concepts, read_records
 from pico_ray.records import ASPECTS
-from pico_ray.tagging.evaluation import evaluate
 
 
 def commonest(features, gold, texts, names):

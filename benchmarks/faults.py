@@ -24,8 +24,9 @@ import numpy as np
 import psutil
 from safetensors.numpy import load_file
 
-from pico_ray.examples import example_records
-from pico_ray.paths import METRICS_FILE, write_json_lines
+from pico_ray.data.examples import example_records
+from pico_ray.runtime.files import PARTIAL, write_json_lines
+from pico_ray.runtime.paths import METRICS_FILE
 
 BATCHES = 100
 SETTINGS = {
@@ -129,11 +130,13 @@ def strike(driver, checkpoints, fault):
     time.sleep(0 if fault.in_checkpoint else fault.delay_seconds)
     while fault.in_checkpoint:
         # Hold them still, to be sure that the file is open at the moment of the kill.
-        wait_for(lambda: any(checkpoints.glob("*.partial")), 0.0005)
+        wait_for(lambda: any(checkpoints.glob(f"{PARTIAL}*-batch-*")), 0.0005)
         for process in processes:
             process.suspend()
         wait_for(lambda: all(process.status() == psutil.STATUS_STOPPED for process in processes), 0.001)
-        if writers := [p for p in processes if any(file.path.endswith(".partial") for file in p.open_files())]:
+        if writers := [
+            p for p in processes if any(re.search(f"{PARTIAL}.*-batch-", file.path) for file in p.open_files())
+        ]:
             chosen = writers[0]
             break
         for process in processes:

@@ -18,13 +18,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from pico_ray.paths import write_json_lines
-from pico_ray.readers import read_records
+from pico_ray.formats.readers import read_records
+from pico_ray.runtime.files import write_json_lines
 
 REPLAY = """
 import itertools, json, sys, types
 from pico_ray.cli import main
-from pico_ray.tagging.commands import Setup
+from pico_ray.tagger.batch_tagging import Setup
 
 tags = itertools.cycle([json.loads(line)["pico"] for line in open(sys.argv.pop(1), encoding="utf-8")])
 Setup.load = lambda setup: types.SimpleNamespace(tag=lambda texts, threshold: [next(tags) for _ in texts])

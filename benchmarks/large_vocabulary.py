@@ -9,8 +9,8 @@ import random
 import sys
 from pathlib import Path
 
-from pico_ray.paths import write_json_lines
-from pico_ray.readers import read_concepts
+from pico_ray.formats.readers import read_concepts
+from pico_ray.runtime.files import write_json_lines
 
 SIZE = 366_772
 

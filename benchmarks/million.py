@@ -24,14 +24,14 @@ from unittest.mock import patch
 
 import psutil
 
-from pico_ray.batching.stream import Stream
 from pico_ray.config import CPU_ENCODER, build_config
-from pico_ray.readers import read_concepts, read_records
-from pico_ray.storage import Storage
-from pico_ray.training.data import Shuffled, assemble
+from pico_ray.formats.readers import read_concepts, read_records
+from pico_ray.runtime.storage import Storage
+from pico_ray.training.dataset import Shuffled, assemble
 from pico_ray.training.rows import RowsOnStorage
 from pico_ray.training.rows import read_records as read_sample
 from pico_ray.training.split import Tally
+from pico_ray.training.stream import Stream
 
 FILES = 10
 RANKS = 32

@@ -14,10 +14,10 @@ import torch
 import transformers
 from ray import tune
 
-from pico_ray import cluster
 from pico_ray.config import CPU_ENCODER
-from pico_ray.hardware import compute_dtype
-from pico_ray.readers import read_records
+from pico_ray.formats.readers import read_records
+from pico_ray.runtime import cluster
+from pico_ray.runtime.hardware import compute_dtype
 
 
 def trial(settings):

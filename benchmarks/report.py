@@ -16,9 +16,9 @@ from pathlib import Path
 
 from playwright.sync_api import sync_playwright
 
-from pico_ray.readers import read_records
-from pico_ray.writers import Output
-from pico_ray.writers.tags import split_tags
+from pico_ray.formats.readers import read_records
+from pico_ray.formats.writers import Output
+from pico_ray.formats.writers.tags import split_tags
 
 # From the action until the frame after the list has been redrawn.
 TIMED = """async ([selector, text]) => {

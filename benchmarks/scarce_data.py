@@ -12,11 +12,13 @@ import re
 from dataclasses import replace
 
 from pico_ray.config import build_config
-from pico_ray.hardware import choose_device, keep_freed_memory
-from pico_ray.tagging.evaluation import evaluate
+from pico_ray.evaluation.comparison import evaluate
+from pico_ray.runtime.hardware import choose_device, keep_freed_memory
+from pico_ray.training.calibration import calibrate
 from pico_ray.training.inputs import Inputs, read_labelled
 from pico_ray.training.job import Job
 from pico_ray.training.loop import train_here
+from pico_ray.training.runs import choose_encoder
 from pico_ray.vocabulary import Concept
 
 
@@ -52,9 +54,11 @@ def main():
 
     keep_freed_memory()
     concepts = [Concept(label, label, (), aspect) for aspect, label in sorted(removed)]
-    job = Job(build_config("finetune", {"encoder": options.encoder}).with_encoder(False), Inputs(records, [], concepts))
+    job = Job(
+        choose_encoder(build_config("finetune", {"encoder": options.encoder}), gpu=False), Inputs(records, [], concepts)
+    )
     job.place(choose_device("auto"))
-    job.finish(train_here(job, lambda event: None))
+    calibrate(job, train_here(job, lambda event: None))
     systems = {"pico_ray": [pico["concepts"] for pico in job.tagger.tag(record.text for record in test)]}
     if removed:
         systems["pico_ray"] = [[c for c in found if (c["aspect"], c["id"]) in removed] for found in systems["pico_ray"]]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from pico_ray.errors import UserError
 
 if TYPE_CHECKING:
-    from pico_ray.tagging.tagger import Tagger
+    from pico_ray.tagger.tagger import Tagger
 
 __version__ = "0.2.0"
 __all__ = ["UserError", "load"]
@@ -19,6 +19,6 @@ def load(folder: str | os.PathLike[str], device: str = "auto", precision: str = 
 
     `device` is "cpu", "cuda" or the better of them. `precision` is the machine's quickest, or "fp32", "bf16" or "fp16".
     """
-    from pico_ray.tagging.store import load_tagger
+    from pico_ray.tagger.folder import load_tagger
 
     return load_tagger(folder, device, precision)

@@ -9,7 +9,6 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from pico_ray.errors import UserError
-from pico_ray.tagging.locate import locate_encoder
 
 CPU_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 GPU_ENCODER = "microsoft/BiomedNLP-BiomedBERT-base-uncased-abstract-fulltext"
@@ -21,6 +20,7 @@ RESOURCES = (
     *("experiment", "storage", "checkpoint_seconds", "restarts", "wait_minutes"),
 )
 
+Settings = dict[str, Any]
 Stage = Literal["pretrain", "finetune"]
 Strategy = Literal["none", "li", "lis", "lisa", "lisaas"]
 Rate = Annotated[float, Field(ge=0, lt=1)]
@@ -116,16 +116,6 @@ class Config(BaseModel):
     def members(self) -> int:
         """Copies of the head. The ranker can learn from all folds only if no encoder has learnt from them."""
         return FOLDS if self.ranked and self.trainable_layers == 0 else 1
-
-    def located(self) -> "Config":
-        """With the absolute path of its encoder, if it names one."""
-        return self.with_encoder(gpu=False) if self.encoder else self
-
-    def with_encoder(self, gpu: bool) -> "Config":
-        """This config with a definite encoder, which a process in another working folder can also find."""
-        name = locate_encoder(self.encoder or (GPU_ENCODER if gpu else CPU_ENCODER))
-        folder = Path(name).expanduser()
-        return self.model_copy(update={"encoder": str(folder.resolve()) if folder.is_dir() else name})
 
 
 _PAPER_DEFAULTS = {

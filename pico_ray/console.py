@@ -6,14 +6,16 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from pico_ray.errors import redact
+
+Item = TypeVar("Item")
 
 _SECONDS_BETWEEN_LINES = 15
 _SECONDS_OF_SILENCE = 20
@@ -131,6 +133,20 @@ def progress(title: str, total: int | None, unit: str) -> Iterator[Callable[...,
         finally:
             bar.remove_task(task)
             _bar = outer
+
+
+@contextlib.contextmanager
+def counting(title: str, records: Iterable[Item], total: int | None = None) -> Iterator[Iterator[Item]]:
+    """The records, with a progress bar that moves as they are taken."""
+
+    def counted() -> Iterator[Item]:
+        for number, record in enumerate(records):
+            if not number % 256:
+                update(number)
+            yield record
+
+    with progress(title, total, "records") as update:
+        yield counted()
 
 
 def duration(seconds: float) -> str:

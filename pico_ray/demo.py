@@ -5,8 +5,8 @@ import json
 import subprocess
 import sys
 
-from pico_ray.examples import write_examples
-from pico_ray.paths import output_path
+from pico_ray.data.examples import write_examples
+from pico_ray.runtime.paths import output_path
 
 
 def main(device: str = "auto") -> None:
@@ -37,7 +37,7 @@ def main(device: str = "auto") -> None:
             )
         for span in record["pico"]["spans"]:
             print(f"  {span['aspect']:13} {'(span)':30} {span['score']:.2f}  {span['text']}")
-    from pico_ray.tracking import how_to_open
+    from pico_ray.runtime.tracking import how_to_open
 
     print(f"\n{how_to_open()}")
 

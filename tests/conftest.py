@@ -1,8 +1,10 @@
 """Tiny models and data. Nothing here is downloaded, and every cache and store is temporary."""
 
+import contextlib
 import json
 import os
 import re
+import resource
 import string
 import subprocess
 import sys
@@ -12,10 +14,11 @@ import torch
 import transformers
 from hypothesis import settings
 
-from pico_ray import cluster
 from pico_ray.config import build_config
-from pico_ray.examples import example_records
+from pico_ray.data.examples import example_records
 from pico_ray.records import parse_record
+from pico_ray.runtime import cluster
+from pico_ray.training.calibration import calibrate
 from pico_ray.training.inputs import Inputs
 from pico_ray.training.job import Job
 from pico_ray.training.loop import train_here
@@ -81,7 +84,7 @@ def make_job(encoder):
 def train():
     def run(job, report=lambda event: None):
         job.place(torch.device("cpu"))
-        return job.finish(train_here(job, report))
+        return calibrate(job, train_here(job, report)).result
 
     return run
 
@@ -110,6 +113,22 @@ def write(tmp_path):
         return str(path)
 
     return write_rows
+
+
+@pytest.fixture
+def largest_file():
+    """Stands in for a full disk: within the block, this process can write no file beyond a size."""
+
+    @contextlib.contextmanager
+    def limit(size):
+        before = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+    return limit
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import pytest
 from mlflow import MlflowClient
 
 import pico_ray
-from pico_ray.examples import example_records
+from pico_ray.data.examples import example_records
 
 
 def test_from_a_corpus_to_tags(command, write, encoder, tmp_path):

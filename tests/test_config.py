@@ -4,6 +4,7 @@ import pytest
 
 from pico_ray.config import CPU_ENCODER, GPU_ENCODER, Config, build_config, gather_settings, read_yaml
 from pico_ray.errors import UserError
+from pico_ray.training.runs import choose_encoder
 
 ROOT = Path(__file__).parents[1]
 
@@ -33,7 +34,7 @@ def test_bad_settings_are_explained(settings, message):
 
 
 def test_the_default_encoder_follows_the_hardware():
-    assert [Config().with_encoder(gpu).encoder for gpu in (False, True)] == [CPU_ENCODER, GPU_ENCODER]
+    assert [choose_encoder(Config(), gpu).encoder for gpu in (False, True)] == [CPU_ENCODER, GPU_ENCODER]
 
 
 def test_the_papers_configs_are_valid():

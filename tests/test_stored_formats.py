@@ -3,6 +3,7 @@
 It holds a tiny tagger trained on the example set, the tags that it gave then, and a prepared corpus.
 """
 
+import csv
 import json
 import tarfile
 from pathlib import Path
@@ -11,8 +12,8 @@ import pytest
 from safetensors.torch import load_file
 
 import pico_ray
-from pico_ray.corpus.prepare import corpus_concepts
-from pico_ray.readers import read_records
+from pico_ray.data.prepare import corpus_concepts
+from pico_ray.formats.readers import read_records
 
 
 @pytest.mark.parametrize("archive", ["format-1.tar.xz", "format-2.tar.xz"])
@@ -44,3 +45,41 @@ def test_an_unfinished_pretrain_of_format_1_ends_as_it_would_have(command, tmp_p
             # Another CPU rounds otherwise, and a key's bias has only rounding error for its gradient.
             if not name.endswith("key.bias"):
                 assert (resumed[name] - expected).norm() <= 1e-3 * expected.norm(), name
+
+
+@pytest.fixture
+def unfinished(tmp_path):
+    """A sweep and a `tag` that 0.2.0 was stopped in, with their inputs and the unbroken sweep's leaderboard."""
+    for archive in ("format-2.tar.xz", "unfinished-1.tar.xz"):
+        with tarfile.open(Path(__file__).parent / "stored" / archive) as files:
+            files.extractall(tmp_path, filter="data")
+
+
+@pytest.mark.parametrize("with_run_file", [True, False], ids=["0.2.0", "ledger alone, as 0.1.0 has"])
+def test_an_unfinished_sweep_of_format_1_continues(unfinished, command, tmp_path, with_run_file):
+    run_file, finished = tmp_path / "sweep/unfinished.json", tmp_path / "sweep/trials/0001/result.json"
+    run_file.write_text(run_file.read_text().replace("ENCODER", str(tmp_path / "encoder")))
+    words = ("sweep", "--train", "train.jsonl", "--space", "space.yaml", "--encoder", "./encoder", "--out", "sweep")
+    if not with_run_file:
+        run_file.unlink()
+        assert "other data or settings" in command(*words, "--seed", 1, fails=True).stderr
+    before = finished.read_bytes()
+    said = command(*words, "--workers", 1).stderr
+    assert "Resuming after 1 trials" in said and "Trial 2 goes on from its checkpoint" in said
+    assert finished.read_bytes() == before
+    now, then = (read_scores(tmp_path / name) for name in ("sweep/leaderboard.csv", "unbroken.csv"))
+    assert now == pytest.approx(then, abs=0.02)
+
+
+def read_scores(leaderboard):
+    return {row["trial"]: float(row["micro_f1"]) for row in csv.DictReader(leaderboard.read_text().splitlines())}
+
+
+def test_an_unfinished_tag_of_format_1_continues(unfinished, command, tmp_path):
+    journal = (tmp_path / ".continued.jsonl.unfinished/journal").read_text().splitlines()
+    words = ("tag", "tagger", "search.jsonl", "--out", "continued.jsonl")
+    assert "--threshold was unset" in command(*words, "--threshold", 0.1, fails=True).stderr
+    assert "Continuing after 256 of 300 records" in command(*words).stderr
+    tags = [json.loads(line)["pico"] for line in (tmp_path / "continued.jsonl").read_text().splitlines()]
+    assert tags[:256] == json.loads(journal[1]) and len(tags) == 300 and tags[-1]["concepts"]
+    assert not (tmp_path / ".continued.jsonl.unfinished").exists()

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from pico_ray.hardware import choose_device, compute_dtype
+from pico_ray.runtime.hardware import choose_device, compute_dtype
 
 
 class Usage(NamedTuple):
@@ -36,7 +36,7 @@ class Bench:
 
     def records(self, name, count):
         """The first training records of a set."""
-        from pico_ray.readers import read_records
+        from pico_ray.formats.readers import read_records
 
         (path,) = (self.data / name).glob("train*")
         return list(itertools.islice(read_records([str(path)]), count))

@@ -2,8 +2,8 @@
 
 import itertools
 
-from pico_ray.paths import write_json_lines
-from pico_ray.readers import read_concepts
+from pico_ray.formats.readers import read_concepts
+from pico_ray.runtime.files import write_json_lines
 
 _SMALL = 50
 

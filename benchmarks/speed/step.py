@@ -8,12 +8,12 @@ import torch
 import transformers
 
 from benchmarks.speed.peers import HAS_TRAINER, SHAPES, PaperModel, make_trainer
-from pico_ray.batching.examples import Windower
-from pico_ray.batching.stream import Step
-from pico_ray.hardware import keep_freed_memory
+from pico_ray.data.tokens import Windower
 from pico_ray.model.encoders import PackedBert
 from pico_ray.model.network import Network
+from pico_ray.runtime.hardware import keep_freed_memory
 from pico_ray.training.engines import Engine
+from pico_ray.training.stream import Step
 
 LABELS = 30_764
 # What the step reads of pretrain's defaults, written out because pico_ray.config needs pydantic. A test compares them.

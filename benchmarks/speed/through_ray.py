@@ -5,10 +5,10 @@ import json
 import transformers
 
 from benchmarks.speed.step import DEFAULTS, our_steps
-from pico_ray.batching.examples import Windower
 from pico_ray.config import CPU_ENCODER, build_config
-from pico_ray.hardware import keep_freed_memory
-from pico_ray.paths import METRICS_FILE
+from pico_ray.data.tokens import Windower
+from pico_ray.runtime.hardware import keep_freed_memory
+from pico_ray.runtime.paths import METRICS_FILE
 
 _WARM_UP = 2
 

@@ -58,7 +58,7 @@ def main(*command: str) -> None:
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
-    from pico_ray.cluster import use_all_cores_in_a_job
+    from pico_ray.runtime.cluster import use_all_cores_in_a_job
 
     use_all_cores_in_a_job()
     signal.signal(signal.SIGTERM, signal.default_int_handler)

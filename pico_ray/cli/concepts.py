@@ -16,12 +16,12 @@ def add_concepts(
 ) -> None:
     """Copy a tagger, with more concepts and synonyms. Nothing is trained."""
     from pico_ray.console import say
-    from pico_ray.paths import TAGGER_FILE
-    from pico_ray.readers import read_concepts
+    from pico_ray.formats.readers import read_concepts
+    from pico_ray.runtime.paths import TAGGER_FILE
 
     concepts = read_concepts(vocabulary)
-    with writing(out, TAGGER_FILE, overwrite) as (folder, _):
+    with writing(out, TAGGER_FILE, overwrite) as folder:
         tagger = load(model, device)
         added = tagger.add_concepts(concepts)
-        tagger.save(folder)
-        say(f"Added {added:,} concepts. Saved {folder}.")
+        tagger.save(folder.path)
+        say(f"Added {added:,} concepts. Saved {folder.path}.")

@@ -37,35 +37,29 @@ def fetch(
     overwrite: Annotated[bool, Option("--overwrite", help="Download again what is there already.")] = False,
 ) -> None:
     """Download public training data. The same command resumes."""
-    from filelock import FileLock, Timeout
 
     from pico_ray.console import say
-    from pico_ray.fetch.files import ebm_nlp, mesh, pubmed
-    from pico_ray.fetch.order import Order
-    from pico_ray.fetch.trials import clinicaltrials
-    from pico_ray.paths import output_path
+    from pico_ray.data.fetch.files import ebm_nlp, mesh, pubmed
+    from pico_ray.data.fetch.request import Request
+    from pico_ray.data.fetch.trials import clinicaltrials
+    from pico_ray.runtime.paths import output_path
 
     if mirror is not None and not _is_web_address(mirror):
         raise UserError("--mirror must be an address that starts with https:// or http://.")
     if query and Source.CLINICALTRIALS not in sources:
         raise UserError("--query searches clinicaltrials, and no other source.")
-    order = Order(output_path(out), abstracts, trials, query.strip(), mirror, overwrite)
-    if order.out.is_file():
-        raise UserError(f"--out must be a folder, and {order.out} is a file.")
-    order.work.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(order.work / "lock").acquire(blocking=False)
-    except Timeout:
-        raise UserError(f"Another command is writing to {order.out}.") from None
+    request = Request(output_path(out), abstracts, trials, query.strip(), mirror, overwrite)
+    if request.out.is_file():
+        raise UserError(f"--out must be a folder, and {request.out} is a file.")
     fetchers = {
         Source.CLINICALTRIALS: clinicaltrials,
         Source.EBM_NLP: ebm_nlp,
         Source.PUBMED: pubmed,
         Source.MESH: mesh,
     }
-    with lock:
+    with request.work.lock(request.out):
         for source in dict.fromkeys(sources):
-            say(fetchers[source](order))
+            say(fetchers[source](request))
 
 
 def _is_web_address(url: str) -> bool:

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, BadParameter, Option
 
 if TYPE_CHECKING:
-    from pico_ray.readers.options import Purpose, ReadOptions
-    from pico_ray.tagging.tagger import Tagger
+    from pico_ray.formats.readers.options import Purpose, ReadOptions
+    from pico_ray.runtime.output_dir import OutputDir
+    from pico_ray.tagger.tagger import Tagger
 
 FILES = "Files in any supported format, folders, globs, object-store URIs, or - for standard input."
 Inputs = Annotated[list[str], Argument(metavar="INPUT...", help=FILES)]
@@ -58,7 +59,7 @@ def _read_options(
     ] = None,
     encoding: Annotated[str, Option(metavar="NAME", help="The encoding of text files, such as cp1252.")] = "utf-8",
 ) -> "ReadOptions":
-    from pico_ray.readers.options import ReadOptions
+    from pico_ray.formats.readers.options import ReadOptions
 
     return ReadOptions(purpose, _pairs("--column", column), _pairs("--type", types), label_separator, encoding)
 
@@ -91,19 +92,22 @@ def reads_files(purpose: "Purpose") -> Callable[[Callable[..., None]], Callable[
 
 
 def load(model: str, device: str) -> "Tagger":
-    from pico_ray.hardware import keep_freed_memory
-    from pico_ray.tagging.store import load_tagger
+    from pico_ray.runtime.hardware import keep_freed_memory
+    from pico_ray.tagger.folder import load_tagger
 
     keep_freed_memory()
     return load_tagger(model, device)
 
 
 @contextlib.contextmanager
-def writing(out: str, finished_file: str, overwrite: bool, *inputs: Any) -> Iterator[tuple[Path, Path]]:
-    """Claim the folder and send the libraries' noise to its log. Yields it, and a scratch folder."""
+def writing(
+    out: str, manifest: str, overwrite: bool, *inputs: str | None, resumes: bool = False
+) -> Iterator["OutputDir"]:
+    """Claim the folder, and send the libraries' noise to its log."""
     from pico_ray.console import noise_to
-    from pico_ray.paths import LOG_FILE, claim, output_path
+    from pico_ray.runtime.output_dir import OutputDir
+    from pico_ray.runtime.paths import LOG_FILE, output_path
 
-    folder = output_path(out)
-    with claim(folder, finished_file, overwrite, filter(None, inputs)) as scratch, noise_to(folder / LOG_FILE):
-        yield folder, scratch
+    folder = OutputDir(output_path(out), overwrite)
+    with folder.claim(manifest, filter(None, inputs), resumes), noise_to(folder.path / LOG_FILE):
+        yield folder

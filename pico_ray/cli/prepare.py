@@ -8,7 +8,7 @@ from typer import Option
 from pico_ray.cli.options import Inputs, OutFolder, Overwrite, Vocabulary, reads_files, writing
 
 if TYPE_CHECKING:
-    from pico_ray.readers import ReadOptions
+    from pico_ray.formats.readers import ReadOptions
 
 
 @reads_files("train")
@@ -34,14 +34,14 @@ def prepare(
     # Records come and go by the million and form no cycles, so looking for those every 700 objects is wasted.
     gc.set_threshold(100_000)
     from pico_ray.console import say
-    from pico_ray.corpus import prepare as corpus
-    from pico_ray.corpus.screening import Screen
-    from pico_ray.corpus.tasks import pool_for
-    from pico_ray.paths import CORPUS_FILE
-    from pico_ray.readers import find_sources, read_concepts
+    from pico_ray.data import prepare as corpus
+    from pico_ray.data.filtering import RecordFilter
+    from pico_ray.data.tasks import pool_for
+    from pico_ray.formats.readers import find_sources, read_concepts
+    from pico_ray.runtime.paths import CORPUS_FILE
 
     sources, concepts = find_sources(inputs), read_concepts(vocabulary, reading) if vocabulary else []
-    with writing(out, CORPUS_FILE, overwrite, *inputs) as (folder, _), pool_for(sources, workers) as pool:
-        (folder / corpus.BAD_FILE).unlink(missing_ok=True)
-        screen = Screen(concepts, max_bad_share, keep_unknown_labels, folder / corpus.BAD_FILE)
-        say(f"{corpus.prepare(sources, folder, screen, reading, pool)} Saved {folder}.")
+    with writing(out, CORPUS_FILE, overwrite, *inputs) as folder, pool_for(sources, workers) as pool:
+        (folder.path / corpus.BAD_FILE).unlink(missing_ok=True)
+        record_filter = RecordFilter(concepts, max_bad_share, keep_unknown_labels, folder.path / corpus.BAD_FILE)
+        say(f"{corpus.prepare(sources, folder, record_filter, reading, pool)} Saved {folder.path}.")

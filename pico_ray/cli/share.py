@@ -15,6 +15,6 @@ def share(
     ],
 ) -> None:
     """Upload a tagger, and print the MODEL_DIR that others can then use."""
-    from pico_ray.tagging.sharing import share_tagger
+    from pico_ray.tagger.sharing import share_tagger
 
     print(share_tagger(model, to))

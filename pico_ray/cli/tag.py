@@ -9,7 +9,7 @@ from typer import Option
 from pico_ray.cli.options import Device, Inputs, Model, Overwrite, Threshold, Vocabulary, reads_files
 
 if TYPE_CHECKING:
-    from pico_ray.readers import ReadOptions
+    from pico_ray.formats.readers import ReadOptions
 
 OutFile = Annotated[
     str,
@@ -37,10 +37,10 @@ def convert(
     reading: "ReadOptions",
 ) -> None:
     """Write records in another format, with any tags that they have."""
-    from pico_ray.readers import read_records
-    from pico_ray.tagging.commands import convert_records
-    from pico_ray.writers import Output
-    from pico_ray.writers.tags import Selection
+    from pico_ray.formats.convert import convert_records
+    from pico_ray.formats.readers import read_records
+    from pico_ray.formats.writers import Output
+    from pico_ray.formats.writers.tags import Selection
 
     output = Output(out, overwrite, _files(inputs))
     convert_records(read_records(inputs, reading), Selection(threshold, top_k, exclude or ()), output)
@@ -63,11 +63,11 @@ def tag(
     reading: "ReadOptions",
 ) -> None:
     """Write each record back with its tags. After an interruption, the same command goes on."""
-    from pico_ray.readers import read_concepts, read_records
-    from pico_ray.tagging.commands import Setup, tag_records
-    from pico_ray.tagging.locate import locate
-    from pico_ray.writers import Output
-    from pico_ray.writers.tags import Selection
+    from pico_ray.formats.readers import read_concepts, read_records
+    from pico_ray.formats.writers import Output
+    from pico_ray.formats.writers.tags import Selection
+    from pico_ray.tagger.batch_tagging import Setup, tag_records
+    from pico_ray.tagger.locate import locate
 
     output = Output(out, overwrite, _files([*inputs, vocabulary]))
     concepts = read_concepts(vocabulary, reading) if vocabulary else []
@@ -76,6 +76,6 @@ def tag(
 
 
 def _files(patterns: Sequence[str | None]) -> list[Path]:
-    from pico_ray.readers import find_sources
+    from pico_ray.formats.readers import find_sources
 
     return [Path(source.path) for source in find_sources(filter(None, patterns))]

@@ -23,14 +23,15 @@ from pico_ray.cli.options import (
 )
 
 if TYPE_CHECKING:
-    from pico_ray.readers.options import ReadOptions
+    from pico_ray.formats.readers.options import ReadOptions
 
 
 def _as_begun(reading: "ReadOptions", out: str, overwrite: bool) -> "ReadOptions":
     """An unfinished run of format 1 has outputs for its MeSH headings as the files spell them."""
-    from pico_ray.paths import output_path, run_format
+    from pico_ray.runtime.paths import output_path
+    from pico_ray.runtime.resume import begun_at_format_1
 
-    return replace(reading, reconcile_headings=overwrite or run_format(output_path(out)) != 1)
+    return replace(reading, reconcile_headings=overwrite or not begun_at_format_1(output_path(out)))
 
 
 @reads_files("train")
@@ -51,8 +52,8 @@ def pretrain(
 ) -> None:
     """Train an encoder on a MeSH-tagged corpus, with Ray and DeepSpeed. The same command resumes."""
     from pico_ray.config import build_config, gather_settings
-    from pico_ray.paths import TAGGER_FILE, is_unfinished
-    from pico_ray.readers.files import find_sources
+    from pico_ray.formats.readers.files import find_sources
+    from pico_ray.runtime.paths import TAGGER_FILE
     from pico_ray.training.inputs import read_inputs
 
     settings = gather_settings(config, assignments, encoder=encoder, workers=workers, epochs=epochs, seed=seed)
@@ -60,10 +61,10 @@ def pretrain(
     reading = _as_begun(reading, out, overwrite)
     find_sources(data)  # A missing file is refused before --out is made.
     inputs = read_inputs([], validation, vocabulary, resolved, reading)
-    with writing(out, TAGGER_FILE, overwrite or is_unfinished(out), *data, resolved.encoder) as (folder, scratch):
+    with writing(out, TAGGER_FILE, overwrite, *data, resolved.encoder, resumes=True) as folder:
         from pico_ray.training import runs
 
-        runs.pretrain(resolved, data, inputs, folder, scratch, overwrite)
+        runs.pretrain(resolved, data, inputs, folder)
 
 
 @reads_files("train")
@@ -84,16 +85,16 @@ def finetune(
 ) -> None:
     """Train a tagger on labelled trials. The same command resumes."""
     from pico_ray.config import build_config, gather_settings
-    from pico_ray.paths import TAGGER_FILE, is_unfinished
+    from pico_ray.runtime.paths import TAGGER_FILE
     from pico_ray.training.inputs import read_inputs
 
     settings = gather_settings(config, assignments, encoder=encoder, workers=workers, epochs=epochs, seed=seed)
     resolved = build_config("finetune", settings)
     inputs = read_inputs(train, validation, vocabulary, resolved, _as_begun(reading, out, overwrite))
-    with writing(out, TAGGER_FILE, overwrite or is_unfinished(out), *train, resolved.encoder) as (folder, scratch):
+    with writing(out, TAGGER_FILE, overwrite, *train, resolved.encoder, resumes=True) as folder:
         from pico_ray.training import runs
 
-        runs.finetune(resolved, inputs, folder, scratch, overwrite)
+        runs.finetune(resolved, inputs, folder)
 
 
 @reads_files("train")
@@ -117,7 +118,7 @@ def sweep(
 ) -> None:
     """Search settings with Ray Tune and keep the best tagger. The same command resumes."""
     from pico_ray.config import gather_settings
-    from pico_ray.paths import TAGGER_FILE, is_unfinished
+    from pico_ray.runtime.paths import TAGGER_FILE
     from pico_ray.training.inputs import read_inputs
     from pico_ray.tuning.space import load_space
 
@@ -127,10 +128,10 @@ def sweep(
         loaded.trials, loaded.minutes = trials, minutes
     inputs = read_inputs(train, validation, vocabulary, loaded.base, _as_begun(reading, out, overwrite))
     given = *train, loaded.config.get("encoder")
-    with writing(out, TAGGER_FILE, overwrite or is_unfinished(out), *given) as (folder, scratch):
+    with writing(out, TAGGER_FILE, overwrite, *given, resumes=True) as folder:
         from pico_ray.tuning import sweep as tuning
 
-        tuning.sweep(loaded, inputs, folder, scratch, overwrite)
+        tuning.sweep(loaded, inputs, folder)
 
 
 @reads_files("train")
@@ -157,15 +158,16 @@ def experiments(
 ) -> None:
     """Run the paper's Tables 2 and 3 and its Figure 3. The same command resumes."""
     from pico_ray.config import build_config, gather_settings
-    from pico_ray.paths import LOG_FILE
+    from pico_ray.runtime.paths import EXPERIMENTS_FILE
     from pico_ray.training.inputs import read_inputs, read_labelled
 
     settings = gather_settings(config, assignments, encoder=encoder, workers=workers, epochs=epochs, seed=seed)
     base = build_config("finetune", settings | {"head": "paper", "strategy": "li"})
+    reading = _as_begun(reading, out, overwrite)
     inputs, gold = read_inputs(train, validation, vocabulary, base, reading), read_labelled([test], reading)
     names = [name.strip() for name in rows.split(",") if name.strip()]
-    with writing(out, LOG_FILE, True, *train) as (folder, scratch):
+    with writing(out, EXPERIMENTS_FILE, overwrite, *train) as folder:
         from pico_ray.tuning import experiments as paper
 
-        report = paper.experiments(settings, inputs, gold, mesh_encoder, names, seeds, folder, scratch, overwrite)
+        report = paper.experiments(settings, inputs, gold, mesh_encoder, names, seeds, folder)
     print(report)

@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import threading
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from pico_ray.batching.batch import Batch, Segments
-from pico_ray.batching.examples import Windower
 from pico_ray.errors import UserError
-from pico_ray.grouping import runs_within
-from pico_ray.model.inference import Int8Linear, int8_pays
+from pico_ray.model.batch import Batch, Segments
+from pico_ray.model.int8 import Int8Linear, int8_pays
 from pico_ray.model.layers import Layer, Norm, after_attention, attend, attend_from_first, compiled, dropout
-from pico_ray.model.stored import StoredBert, StoredTokenizer, stored_settings
-from pico_ray.paths import TAGGER_FILE
+from pico_ray.runtime.hashing import fingerprint
+from pico_ray.runtime.iterators import groups_within
 
 if TYPE_CHECKING:
     from pico_ray.config import Config
@@ -91,7 +86,7 @@ class StockEncoder(Encoder):
 
     def train(self, mode: bool = True) -> StockEncoder:
         super().train(mode)
-        for module in self.model.modules() if mode else ():
+        for module in self.model.modules():
             learns = [parameter.requires_grad for parameter in module.parameters()]
             if learns and not any(learns):
                 module.eval()
@@ -99,12 +94,11 @@ class StockEncoder(Encoder):
 
     def frozen_identity(self) -> str:
         settings = {k: v for k, v in self.model.config.to_dict().items() if k != "_name_or_path"}
-        digest = hashlib.sha256(f"{self.first_learning_layer} {self.with_lower} {sorted(settings.items())}".encode())
-        for name, parameter in self.model.named_parameters():
-            # A pooler is never read, and is random where the checkpoint has none.
-            if not parameter.requires_grad and not name.startswith("pooler."):
-                digest.update(parameter.detach().cpu().contiguous().numpy().data)
-        return digest.hexdigest()
+        # A pooler is never read, and is random where the checkpoint has none.
+        parameters = self.model.named_parameters()
+        frozen = (p for name, p in parameters if not p.requires_grad and not name.startswith("pooler."))
+        header = f"{self.first_learning_layer} {self.with_lower} {sorted(settings.items())}".encode()
+        return fingerprint([header, *(p.detach().cpu().contiguous().numpy().data for p in frozen)], 64)
 
     def frozen(self, batch: Batch) -> Tensor:
         windows = batch.windows
@@ -156,7 +150,7 @@ class PackedBert(StockEncoder):
             layers, states = [Layer.of(layer, self.epsilon) for layer in stock], _lowered(self._embed(batch))
         pieces = [batch.windows]
         if states.is_cpu:
-            pieces = [Segments(run, batch.device) for run in runs_within(_CACHED_TOKENS, batch.windows.lengths, int)]
+            pieces = [Segments(run, batch.device) for run in groups_within(_CACHED_TOKENS, batch.windows.lengths, int)]
         parts = zip(states.split([sum(piece.lengths) for piece in pieces]), pieces, strict=True)
         return torch.cat([self._through(enumerate(layers), rows, windows, False, False) for rows, windows in parts])
 
@@ -191,11 +185,14 @@ class PackedBert(StockEncoder):
 
     def _layer(self, layer: Layer, states: Tensor, windows: Segments, training: bool, first_only: bool) -> Tensor:
         projected = layer.project(states).unflatten(1, (3, self.heads, -1))
-        mixed = (attend_from_first if first_only else attend)(projected, windows, self.attention_dropout * training)
+        dropout_rate, attention_rate = (self.dropout, self.attention_dropout) if training else (0.0, 0.0)
         if first_only:
+            mixed = attend_from_first(projected, windows, attention_rate)
             states = states.index_select(0, windows.starts)
+        else:
+            mixed = attend(projected, windows, attention_rate)
         finish = compiled() if training and states.is_cuda and not first_only else after_attention
-        return finish(layer, mixed.flatten(1), states, self.dropout * training)
+        return finish(layer, mixed.flatten(1), states, dropout_rate)
 
 
 def _lowered(states: Tensor) -> Tensor:
@@ -219,45 +216,5 @@ class Cnn(Encoder):
         # [tokens, 5, width]: each token with two neighbours a side, which are zero beyond its own window.
         spans = F.pad(self.embeddings(batch.ids), (0, 0, 2, 2)).unfold(0, 5, 1).mT
         spans = spans * (owners == windows.owners[:, None])[:, :, None]
-        maps = [layer(spans[:, 2 - reach : 3 + reach].flatten(1)) for reach, layer in enumerate(self.convolutions)]
+        maps = [layer(spans[:, 2 - radius : 3 + radius].flatten(1)) for radius, layer in enumerate(self.convolutions)]
         return torch.stack([part.max(0).values for part in torch.cat(maps, 1).split(windows.lengths)]).relu()
-
-
-def load_encoder(name: str, config: Config) -> tuple[Encoder, Any, Windower]:
-    """The encoder called `name`, its tokeniser, and the windower for both."""
-    if not Path(name).is_dir() and (Path(name).is_absolute() or name.startswith(".") or Path(name).exists()):
-        raise UserError(f"The encoder {name} is not a folder.")
-    try:
-        model, tokenizer = _open(name, with_model=config.head != "cnn")
-    except (OSError, ValueError, SafetensorError) as error:
-        raise UserError(f"The encoder {name} cannot be loaded: {str(error).splitlines()[0]}") from None
-    if config.head == "cnn":
-        return Cnn(len(tokenizer)), tokenizer, Windower(tokenizer, config.window)
-    # RoBERTa and its kin number their positions from just above the padding id.
-    reserved = getattr(getattr(model, "embeddings", None), "padding_idx", -1) + 1
-    window = min(config.window, getattr(model.config, "max_position_embeddings", config.window + reserved) - reserved)
-    kind = PackedBert if _is_plain_bert(model.config) else StockEncoder
-    return kind(model, config), tokenizer, Windower(tokenizer, window)
-
-
-def _open(name: str, with_model: bool) -> tuple[Any, Any]:
-    folder = Path(name)
-    settings = stored_settings(folder) if with_model and (folder / TAGGER_FILE).is_file() else None
-    if settings and _is_plain_bert(settings):
-        return StoredBert(folder, settings), StoredTokenizer(folder)
-    import transformers
-
-    transformers.logging.disable_progress_bar()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    if not with_model:
-        return None, tokenizer
-    # By default, transformers fetches kernels from the Hub and runs them once the model is on a GPU.
-    model = transformers.AutoModel.from_pretrained(
-        name, dtype=torch.float32, trust_remote_code=False, use_kernels=False
-    )
-    return model, tokenizer
-
-
-def _is_plain_bert(settings: Any) -> bool:
-    found = [getattr(settings, name, None) for name in ("model_type", "hidden_act", "is_decoder")]
-    return found == ["bert", "gelu", False]

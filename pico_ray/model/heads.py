@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pico_ray.batching.batch import Batch
+from pico_ray.model.batch import Batch
 from pico_ray.model.layers import dropout
 
 if TYPE_CHECKING:
@@ -19,16 +19,24 @@ def add_noise(vectors: Tensor, fraction: float) -> Tensor:
     """Move each vector in a Gaussian direction, by `fraction` of its own length."""
     if not fraction:
         return vectors
-    return vectors + fraction * vectors.norm(dim=-1, keepdim=True).detach() * F.normalize(
-        torch.randn_like(vectors), dim=-1
-    )
+    direction = F.normalize(torch.randn_like(vectors), dim=-1)
+    return vectors + fraction * vectors.norm(dim=-1, keepdim=True).detach() * direction
 
 
-class PaperHead(nn.Module):
+class Head(nn.Module):
+    """It is made from the encoder's width, the number of outputs of each aspect, and the config."""
+
+    first_only: bool
+    """It reads a vector per window, that of [CLS], and not one per token."""
+    adam_epsilon = 1e-8
+    bias: Tensor
+    """[members, 1, outputs], which training starts at each label's prior."""
+
+
+class PaperHead(Head):
     """The paper's model, with one hidden layer for all aspects, and its baselines."""
 
     first_only = True
-    adam_epsilon = 1e-8
 
     def __init__(self, width: int, sizes: list[int], config: Config) -> None:
         super().__init__()
@@ -37,7 +45,8 @@ class PaperHead(nn.Module):
         # Tanh is what BERT puts here. All [CLS] vectors are much alike at first, so ReLU units die together.
         self.activation = nn.ReLU() if config.head == "cnn" else nn.Tanh()
         self.norm = nn.LayerNorm(width) if config.head == "paper" or config.noise_fraction else nn.Identity()
-        self.hidden = nn.ModuleList(nn.Linear(width, hidden) for _ in (sizes if config.head == "dense" else [0]))
+        hidden_layers = len(sizes) if config.head == "dense" else 1
+        self.hidden = nn.ModuleList(nn.Linear(width, hidden) for _ in range(hidden_layers))
         self.outputs = nn.ModuleList(nn.Linear(hidden, size, bias=False) for size in sizes)
         self.bias = nn.Parameter(torch.zeros(1, 1, sum(sizes)))
 
@@ -49,10 +58,10 @@ class PaperHead(nn.Module):
         return torch.cat(logits, 1) + self.bias
 
 
-class LabelHead(nn.Module):
+class LabelHead(Head):
     """Pools the tokens with attention per aspect, and compares the result with each label's encoded name.
 
-    Its members are independent copies that train side by side, each blind to one fold of the records.
+    Its members are independent copies that train together, each with one fold of the records held out.
     """
 
     first_only = False
@@ -89,9 +98,9 @@ class LabelHead(nn.Module):
         vectors = (pooled * (1 + self.gain) + 0.3 * hidden @ self.shrink) * (3 * self.sharpness).exp() * 10 / width**0.5
         by_aspect = vectors.unflatten(0, (-1, len(self.sizes))).unbind(1)
         parts = zip(by_aspect, self.names.split(self.sizes), self.residuals, strict=True)
-        return (
-            torch.cat(
-                [vector.contiguous() @ names.T + (residual @ vector.mT).mT for vector, names, residual in parts], 2
-            )
-            + self.bias
-        )
+        logits = [vector.contiguous() @ names.T + (residual @ vector.mT).mT for vector, names, residual in parts]
+        return torch.cat(logits, 2) + self.bias
+
+
+HEADS: dict[str, type[Head]] = {"label": LabelHead, "paper": PaperHead, "dense": PaperHead, "cnn": PaperHead}
+"""By the setting `head`."""

@@ -10,7 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pico_ray.batching.batch import Segments
+from pico_ray.model.batch import Segments
+from pico_ray.model.torch_private import compile_error, efficient_attention, flash_attention, mark_rows_dynamic
 
 
 class Linear(NamedTuple):
@@ -70,10 +71,10 @@ class Compiled:
 
     def __call__(self, layer: Layer, mixed: Tensor, states: Tensor, dropout_rate: float) -> Tensor:
         for rows in (mixed, states):
-            torch._dynamo.maybe_mark_dynamic(rows, 0)
+            mark_rows_dynamic(rows)
         try:
             return self._run(layer, mixed, states, dropout_rate)
-        except torch._dynamo.exc.TorchDynamoException as error:
+        except compile_error() as error:
             warnings.warn(f"Training goes on without torch.compile: {str(error).splitlines()[0]}", stacklevel=1)
             self._run = after_attention
             return after_attention(layer, mixed, states, dropout_rate)
@@ -96,16 +97,10 @@ def dropout(values: Tensor, rate: float, training: bool) -> Tensor:
 def attend(projected: Tensor, windows: Segments, dropout_rate: float) -> Tensor:
     """Self-attention within each window: [tokens, 3, heads, width] to [tokens, heads, width]."""
     if not projected.is_cpu and projected.shape[3] % 8 == 0 and projected.shape[3] <= 128:
-        # These are the kernels behind scaled_dot_product_attention, called as torch's nested tensors call them.
-        extent = (windows.bounds, windows.bounds, windows.longest, windows.longest)
         if projected.dtype != torch.float32 and has_flash_attention(projected.device):
-            return torch.ops.aten._flash_attention_forward(*projected.unbind(1), *extent, dropout_rate, False, False)[0]
+            return flash_attention(projected, windows.bounds, windows.longest, dropout_rate)
         if not dropout_rate:
-            parts, unmasked = projected[None].unbind(2), 0
-            outputs = torch.ops.aten._efficient_attention_forward(
-                *parts, None, *extent, 0.0, unmasked, projected.requires_grad
-            )
-            return outputs[0].squeeze(0)
+            return efficient_attention(projected, windows.bounds, windows.longest)
     # Neighbours of equal length go in one call, which matters for thousands of short label names.
     runs = [(length, len(list(run))) for length, run in itertools.groupby(windows.lengths)]
     sizes = [length * count for length, count in runs]

@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pico_ray.batching.batch import Batch, inference_batches
-from pico_ray.batching.examples import Example
+from pico_ray.data.tokens import Example
 from pico_ray.errors import UserError
-from pico_ray.hardware import compute_dtype, side_by_side
+from pico_ray.model.batch import Batch, inference_batches
 from pico_ray.model.encoders import Encoder
-from pico_ray.model.heads import LabelHead, PaperHead
+from pico_ray.model.heads import HEADS
 from pico_ray.model.spans import SpanHead
+from pico_ray.runtime.hardware import compute_dtype, parallel_map
 
 if TYPE_CHECKING:
     from pico_ray.config import Config
@@ -27,8 +27,8 @@ class Network(nn.Module):
         if spans and config.head == "cnn":
             raise UserError("The CNN has no vector per word, so it cannot learn spans; choose another head.")
         self.encoder, self.outputs, self.config = encoder, outputs, config
-        sizes, kind = list(outputs.values()), LabelHead if config.head == "label" else PaperHead
-        self.head: LabelHead | PaperHead | None = kind(encoder.width, sizes, config) if sizes else None
+        sizes = list(outputs.values())
+        self.head = HEADS[config.head](encoder.width, sizes, config) if sizes else None
         self.span_head = SpanHead(encoder.width, config) if spans else None
         encoder.with_lower = spans
         self.aspect_of_output: Tensor
@@ -54,7 +54,7 @@ class Network(nn.Module):
         states, token_states = self.encode_for_both(batch)
         losses = [self.span_head.loss(token_states, batch)] if self.span_head else []
         if self.head:
-            logits = self.head(states, batch, self.config.noise_fraction * artificial)
+            logits = self.head(states, batch, self.config.noise_fraction if artificial else 0.0)
             # The loss of a label is softplus(logit), less the logit if it is positive. Most labels are not.
             by_aspect = [part.sum(2) for part in F.softplus(logits).split(list(self.outputs.values()), 2)]
             by_record = (torch.stack(by_aspect, 2) * batch.annotated(self.outputs)).sum(2)
@@ -99,8 +99,9 @@ class Network(nn.Module):
 
         batches = inference_batches((names[number] for number in order), self.device)
         vectors, done = torch.empty(len(names), self.encoder.width, device=self.device), 0
-        for means in side_by_side(encode, batches, self.device):
-            vectors[order[done : (done := done + len(means))]] = means
+        for means in parallel_map(encode, batches, self.device):
+            vectors[order[done : done + len(means)]] = means
+            done += len(means)
         return vectors
 
     def learning_parameters(self) -> Iterable[tuple[str, nn.Parameter]]:

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from pico_ray.batching.batch import Batch, on_device
-from pico_ray.batching.words import SHAPES, Words
+from pico_ray.data.word_features import SHAPES, Words
+from pico_ray.model.batch import Batch, on_device
 from pico_ray.model.layers import dropout
 from pico_ray.records import PICO_ASPECTS
 

@@ -12,22 +12,22 @@ from torch import nn
 _CONFIG, _WEIGHTS, _TOKENIZER = "config.json", "model.safetensors", "tokenizer.json"
 
 
-class Settings(SimpleNamespace):
+class BertSettings(SimpleNamespace):
     def to_dict(self) -> dict[str, Any]:
         return vars(self)
 
 
-def stored_settings(folder: Path) -> Settings | None:
+def stored_settings(folder: Path) -> BertSettings | None:
     """The encoder's settings, if it is stored in the files that this module reads."""
     if all((folder / name).is_file() for name in (_CONFIG, _WEIGHTS, _TOKENIZER)):
-        return Settings(**json.loads((folder / _CONFIG).read_bytes()))
+        return BertSettings(**json.loads((folder / _CONFIG).read_bytes()))
     return None
 
 
 class StoredBert(nn.Module):
     """The weights of transformers' BertModel under the same names, with no forward pass."""
 
-    def __init__(self, folder: Path, settings: Settings) -> None:
+    def __init__(self, folder: Path, settings: BertSettings) -> None:
         super().__init__()
         self.config, tensors = settings, load_file(folder / _WEIGHTS)
         for name, shape in _shapes(settings).items():
@@ -49,7 +49,7 @@ class StoredBert(nn.Module):
         save_file(self.state_dict(), folder / _WEIGHTS, {"format": "pt"})
 
 
-def _shapes(settings: Settings) -> dict[str, tuple[int, ...]]:
+def _shapes(settings: BertSettings) -> dict[str, tuple[int, ...]]:
     width, inner = settings.hidden_size, settings.intermediate_size
     tables = {
         "word": settings.vocab_size,

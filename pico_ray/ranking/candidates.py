@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pico_ray.batching.batch import Batch, on_device
+from pico_ray.model.batch import Batch, on_device
 from pico_ray.model.spans import INSIDE
 from pico_ray.ranking.lexicon import Lexicon, Mentions
 from pico_ray.ranking.marks import span_features
 from pico_ray.ranking.memory import Floats, Recall, rows_of, tf_idf, word_buckets
-from pico_ray.ranking.words import Words, read_words
+from pico_ray.ranking.stems import Stems, read_stems
 from pico_ray.records import ASPECTS
 from pico_ray.vocabulary import Vocabulary
 
@@ -23,7 +23,7 @@ TEXT_FEATURES = (
     *("mentions", "free_mentions", "first_mention", "verbatim"),
     *("cover", "name_cover", "title_cover", "repeated_cover"),
     *("cosine", "best_window", "title_window", "soft_window"),
-    *("name_length", "name_rarity", "text_length", "mentioned_rivals"),
+    *("name_length", "name_idf", "text_length", "mentioned_rivals"),
     *("mentioned_rival", "likely_rivals"),
 )
 LEARNT_FEATURES = (
@@ -82,7 +82,7 @@ class Finder:
     aspects: Ints
     """Each concept's aspect, as a number."""
     lexicon: Lexicon
-    rarity: Floats
+    idf: Floats
     recall: Recall
     per_aspect: int
     trained: NDArray[np.bool_]
@@ -101,13 +101,13 @@ class Finder:
         ]
 
     def find(
-        self, texts: Sequence[str], batch: Batch, states: Tensor, logits: Tensor, chances: Sequence[Floats]
+        self, texts: Sequence[str], batch: Batch, states: Tensor, logits: Tensor, probabilities: Sequence[Floats]
     ) -> Candidates:
-        """`chances` are the span head's for each text, or none without that head."""
+        """`probabilities` are the span head's for each text, or none without that head."""
         outputs = logits.shape[1]
-        words = [read_words(text) for text in texts]
+        words = [read_stems(text) for text in texts]
         mentions = [self.lexicon.mentions(each) for each in words]
-        weights = tf_idf(rows_of(map(word_buckets, words), len(self.rarity)), self.rarity)
+        weights = tf_idf(rows_of(map(word_buckets, words), len(self.idf)), self.idf)
         mentioned = rows_of((np.unique(each.concepts[self._seen[each.concepts]]) for each in mentions), outputs)
         learnt = self.recall.evidence(weights, mentioned, logits.sigmoid().cpu().numpy())
         learnt["head"] = logits.clamp(-15, 15).cpu().numpy()
@@ -120,8 +120,8 @@ class Finder:
             concepts, features, evidence = self._find(
                 texts[row], words[row], mentions[row], own, cosines[row], tokens, offsets
             )
-            if chances and (marked := batch.examples[row].words):
-                inside, kinds = chances[row][:, :, INSIDE], self._kinds[self.aspects[concepts]]
+            if probabilities and (marked := batch.examples[row].words):
+                inside, kinds = probabilities[row][:, :, INSIDE], self._kinds[self.aspects[concepts]]
                 more = span_features(self.lexicon, words[row], marked.ranges, inside, concepts, kinds, evidence)
                 features = np.concatenate([features, more], 1)
             parts.append(Candidates(np.full(len(concepts), row), concepts, features, evidence))
@@ -130,7 +130,7 @@ class Finder:
     def _find(
         self,
         text: str,
-        words: Words,
+        words: Stems,
         mentions: Mentions,
         learnt: dict[str, Floats],
         cosines: Floats,
@@ -164,7 +164,7 @@ class Finder:
             "repeated_cover": by_term[2],
             "cosine": cosines[concepts],
             "name_length": self.lexicon.name_lengths[concepts],
-            "name_rarity": self.lexicon.name_rarities[concepts],
+            "name_idf": self.lexicon.name_idfs[concepts],
             "text_length": np.full(len(concepts), len(words.stems)),
         }
         vectors = self.vectors.index_select(0, on_device(concepts, tokens.device))
@@ -191,7 +191,7 @@ class Finder:
         features = np.array([*(values[name] for name in (*TEXT_FEATURES, *LEARNT_FEATURES)), *behind], np.float32)
         return concepts, features.T, evidence
 
-    def _mentions(self, concepts: Ints, mentions: Mentions, words: Words) -> tuple[dict[str, Any], Ints]:
+    def _mentions(self, concepts: Ints, mentions: Mentions, words: Stems) -> tuple[dict[str, Any], Ints]:
         """Features of the exact mentions, and the characters of each candidate's first."""
         order = np.argsort(concepts)
         rows = order[np.searchsorted(concepts[order], mentions.concepts).clip(max=len(order) - 1)]
@@ -216,7 +216,7 @@ class Finder:
         }, evidence
 
 
-def _windows(vectors: Tensor, tokens: Tensor, offsets: NDArray[np.int32], words: Words) -> tuple[dict[str, Any], Ints]:
+def _windows(vectors: Tensor, tokens: Tensor, offsets: NDArray[np.int32], words: Stems) -> tuple[dict[str, Any], Ints]:
     """How well each name matches runs of three tokens, and the words of the best run where the match is good."""
     real = np.flatnonzero(offsets[:, 1]) if len(words.stems) and offsets.any() else np.arange(len(offsets))
     tokens, offsets = tokens.index_select(0, on_device(real, tokens.device)), offsets[real]

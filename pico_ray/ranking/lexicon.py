@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from pico_ray.ranking.words import Words, stems_of
+from pico_ray.ranking.stems import Stems, stems_of
 from pico_ray.vocabulary import Concept
 
 _LONGEST_TERM = 10
@@ -23,8 +23,8 @@ class Mentions(NamedTuple):
 
 
 class Lexicon:
-    def __init__(self, concepts: Sequence[Concept], rarity: NDArray[np.float32]) -> None:
-        """`rarity` weighs a stem, and is indexed by the stem's hash modulo its length."""
+    def __init__(self, concepts: Sequence[Concept], idf: NDArray[np.float32]) -> None:
+        """`idf` weighs a stem, and is indexed by the stem's hash modulo its length."""
         # A dict, because most of MeSH's entry terms are the same stems in another order.
         terms = dict.fromkeys(
             (number, tuple(sorted(stems_of(term))))
@@ -46,15 +46,15 @@ class Lexicon:
         self._sieve = np.zeros(_SIEVE, bool)
         self._sieve[sums % _SIEVE] = True
 
-        weights = rarity[stems % len(rarity)]
+        weights = idf[stems % len(idf)]
         totals = np.bincount(term_of_stem, weights, len(terms))
         self._stems, columns = np.unique(stems, return_inverse=True)
         shares = (weights / totals[term_of_stem]).astype(np.float32)
         self._shares = sparse.csr_array((shares, (term_of_stem, columns)), (len(terms), len(self._stems)))
         self._shares_by_stem, self._owners = self._shares.T.tocsr(), owners
-        self.name_lengths, self.name_rarities = lengths[self._first_terms[:-1]], totals[self._first_terms[:-1]]
+        self.name_lengths, self.name_idfs = lengths[self._first_terms[:-1]], totals[self._first_terms[:-1]]
 
-    def mentions(self, words: Words) -> Mentions:
+    def mentions(self, words: Stems) -> Mentions:
         starts, sizes = np.divmod(np.arange(len(words.stems) * _LONGEST_TERM), _LONGEST_TERM)
         fits = starts + sizes < len(words.stems)
         starts, ends = starts[fits], (starts + sizes + 1)[fits]
@@ -65,13 +65,13 @@ class Lexicon:
         runs, places = _ranges(*(np.searchsorted(self._sums, sums, side) for side in ("left", "right")))
         return Mentions(self._sum_owners[places], starts[runs], ends[runs])
 
-    def stem_counts(self, words: Words) -> NDArray[np.float32]:
+    def stem_counts(self, words: Stems) -> NDArray[np.float32]:
         """[2, stems]: how often each stem of the lexicon occurs in the text, and in its title."""
         places, known = self._look_up(words)
         parts = (known, known & (words.ranges[:, 0] < words.title_end))
         return np.array([np.bincount(places[part], minlength=len(self._stems)) for part in parts], np.float32)
 
-    def by_stem(self, words: Words, values: NDArray[np.float32]) -> NDArray[np.float32]:
+    def by_stem(self, words: Stems, values: NDArray[np.float32]) -> NDArray[np.float32]:
         """[(largest, sum), kinds, stems] of `values`, which are [words, kinds], over each stem's occurrences."""
         places, known = self._look_up(words)
         found = np.zeros((2, values.shape[1], len(self._stems)), np.float32)
@@ -79,7 +79,7 @@ class Lexicon:
             combine.at(table.T, places[known], values[known])
         return found
 
-    def _look_up(self, words: Words) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
+    def _look_up(self, words: Stems) -> tuple[NDArray[np.intp], NDArray[np.bool_]]:
         places = np.searchsorted(self._stems, words.stems)
         known = places < len(self._stems)
         known[known] = self._stems[places[known]] == words.stems[known]

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from pico_ray.ranking.lexicon import Lexicon
 from pico_ray.ranking.memory import Floats
-from pico_ray.ranking.words import Words
+from pico_ray.ranking.stems import Stems
 from pico_ray.records import ASPECTS
 
 SPAN_FEATURES = ("marked", "often_marked", "marked_otherwise", "marked_evidence")
@@ -14,7 +14,7 @@ SPAN_FEATURES = ("marked", "often_marked", "marked_otherwise", "marked_evidence"
 
 def span_features(
     lexicon: Lexicon,
-    words: Words,
+    words: Stems,
     ranges: NDArray[np.int32],
     inside: Floats,
     concepts: NDArray[np.int64],

@@ -1,5 +1,6 @@
 """What the ranker remembers of the training records: hashed words, labels, and which names they mention."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -9,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from scipy import sparse
 
-from pico_ray.ranking.words import Words
+from pico_ray.ranking.stems import Stems
 
 BUCKETS = 2**20
 _NEIGHBOURS = 30
@@ -30,22 +31,22 @@ def rows_of(columns: Iterable[Sequence[int] | NDArray[np.integer]], width: int) 
     return matrix
 
 
-def word_buckets(words: Words) -> NDArray[np.int64]:
+def word_buckets(words: Stems) -> NDArray[np.int64]:
     """Stems and pairs of stems, hashed. The title's stems count three times."""
     title = words.stems[words.ranges[:, 0] < words.title_end]
     pairs = words.stems[:-1] * np.uint64(1_000_003) + words.stems[1:]
     return (np.concatenate([words.stems, title, title, pairs]) % BUCKETS).astype(np.int64)
 
 
-def measure_rarity(counts: Matrix) -> Floats:
+def measure_idf(counts: Matrix) -> Floats:
     """Each bucket's inverse document frequency. From its peak, it falls by 0.7 at one record and 1.1 at two."""
     return (np.log((counts.shape[0] + 1) / (np.bincount(counts.indices, minlength=BUCKETS) + 1)) + 1).astype(np.float32)
 
 
-def tf_idf(counts: Matrix, rarity: Floats) -> Matrix:
+def tf_idf(counts: Matrix, idf: Floats) -> Matrix:
     """Rows of unit length. Buckets that under two training records share say nothing of likeness, and are left out."""
-    weights, rarities = counts.copy(), rarity[counts.indices]
-    weights.data = (1 + np.log(weights.data)) * rarities * (rarities < rarity.max() - 1)
+    weights, of_entries = counts.copy(), idf[counts.indices]
+    weights.data = (1 + np.log(weights.data)) * of_entries * (of_entries < idf.max() - 1)
     weights.eliminate_zeros()
     weights.data /= np.repeat(np.sqrt((weights * weights).sum(1)), np.diff(weights.indptr))
     return weights
@@ -81,10 +82,10 @@ def _kernel(similarity: Floats) -> Floats:
 
 def _ridge(words: Matrix, labels: Matrix) -> Matrix:
     """The cost is cubic, so a large set is solved in blocks, which are averaged. Tiny weights are dropped."""
-    blocks = np.array_split(np.arange(words.shape[0]), -(-words.shape[0] // _RIDGE_RECORDS))
+    blocks = np.array_split(np.arange(words.shape[0]), math.ceil(words.shape[0] / _RIDGE_RECORDS))
     parts = []
     for rows in blocks:
-        own, pieces = words[rows], np.array_split(np.arange(len(rows)), -(-len(rows) // 512))
+        own, pieces = words[rows], np.array_split(np.arange(len(rows)), math.ceil(len(rows) / 512))
         transposed, targets = own.T.tocsr(), labels[rows].T.tocsr()
         gram = torch.from_numpy(np.concatenate([_kernel((own[piece] @ transposed).toarray()) for piece in pieces]))
         gram.diagonal().add_(_RIDGE_PENALTY)

@@ -10,15 +10,15 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pico_ray.batching.batch import Batch
-from pico_ray.batching.examples import Windower
 from pico_ray.console import progress
+from pico_ray.data.tokens import Windower
+from pico_ray.model.batch import Batch
 from pico_ray.model.network import Network
 from pico_ray.ranking.candidates import Finder
 from pico_ray.ranking.lexicon import Lexicon
 from pico_ray.ranking.memory import Floats, Matrix, Memory, Recall
 from pico_ray.ranking.scorer import Scorer
-from pico_ray.tagging.metrics import Scores
+from pico_ray.ranking.scores import Scores
 from pico_ray.vocabulary import Concept, Vocabulary
 
 _NAMES_AT_ONCE = 8192
@@ -40,7 +40,7 @@ def encode_names(concepts: Sequence[Concept], network: Network, windower: Window
 class Ranker:
     vocabulary: Vocabulary
     names: Tensor
-    rarity: Floats
+    idf: Floats
     memory: Memory
     scorer: Scorer
     per_aspect: int
@@ -52,13 +52,13 @@ class Ranker:
         batch: Batch,
         states: Tensor,
         logits: Tensor,
-        chances: Sequence[Floats],
+        probabilities: Sequence[Floats],
         lowest: float,
     ) -> Scores:
-        found = self.finder.find(texts, batch, states, logits, chances)
+        found = self.finder.find(texts, batch, states, logits, probabilities)
         aspects, trained = self.finder.aspects[found.concepts], found.concepts < self.vocabulary.output_count
         logits = self.scorer(*map(torch.from_numpy, (found.features, aspects, trained))).mean(0)
-        values = (logits - torch.from_numpy(self._handicaps[aspects] * ~trained)).sigmoid().numpy()
+        values = (logits - torch.from_numpy(np.where(trained, 0, self._handicaps[aspects]))).sigmoid().numpy()
         return Scores(found.records, found.concepts, aspects, values, found.evidence).where(values >= lowest)
 
     def __getstate__(self) -> dict[str, object]:
@@ -75,9 +75,9 @@ class Ranker:
         vectors = self.names.float()
         vectors = F.normalize(vectors.sub_(vectors[:outputs].mean(0)), out=vectors)
         aspects = self._aspects(vectors)
-        lexicon, recall = Lexicon(self.vocabulary.concepts, self.rarity), Recall(self.memory, aspects[:outputs])
+        lexicon, recall = Lexicon(self.vocabulary.concepts, self.idf), Recall(self.memory, aspects[:outputs])
         return Finder(
-            self.vocabulary, vectors, aspects, lexicon, self.rarity, recall, self.per_aspect, np.ones(outputs, bool)
+            self.vocabulary, vectors, aspects, lexicon, self.idf, recall, self.per_aspect, np.ones(outputs, bool)
         )
 
     def _aspects(self, vectors: Tensor) -> NDArray[np.int64]:
@@ -97,7 +97,8 @@ class Ranker:
         return np.log(np.bincount(self.finder.aspects) / trained).astype(np.float32)
 
     def tensors(self) -> dict[str, Tensor]:
-        arrays = {"rarity": self.rarity, "per_aspect": np.array([self.per_aspect])}
+        # The keys are part of the tagger's format.
+        arrays = {"rarity": self.idf, "per_aspect": np.array([self.per_aspect])}
         for field in fields(Memory):
             matrix = getattr(self.memory, field.name)
             arrays |= {f"{field.name}.{part}": np.asarray(getattr(matrix, part)) for part in (*_MATRIX_PARTS, "shape")}

@@ -14,21 +14,22 @@ from pico_ray.records import ASPECTS
 _HIDDEN = 64
 _BATCH = 512
 _EPOCHS = 12
+_FIRST_LOGIT = -3.0
 
 
 class Scorer(nn.Module):
-    """One perceptron per fold. Each is blind to its own fold, so that fold's scores are those of new texts."""
+    """One perceptron per fold. Each has its own fold held out, so that fold's scores are those of new texts."""
 
     mean: Tensor
     scale: Tensor
 
     def __init__(self, spans: bool = False) -> None:
         super().__init__()
-        names = FEATURES + SPAN_FEATURES * spans
+        names = FEATURES + SPAN_FEATURES if spans else FEATURES
         widths = [2 * len(names) + len(ASPECTS) + 1, _HIDDEN, _HIDDEN, 1]
         shapes = list(itertools.pairwise(widths))
         self.weights = nn.ParameterList(torch.randn(FOLDS, a, b) * a**-0.5 for a, b in shapes)
-        self.biases = nn.ParameterList(torch.full((FOLDS, 1, b), -3.0 * (b == 1)) for _, b in shapes)
+        self.biases = nn.ParameterList(torch.full((FOLDS, 1, b), _FIRST_LOGIT if b == 1 else 0.0) for _, b in shapes)
         self.register_buffer("mean", torch.zeros(2 * len(names)))
         self.register_buffer("scale", torch.ones(2 * len(names)))
         self._from_text = torch.tensor(2 * [name.removesuffix("_behind") not in LEARNT_FEATURES for name in names])

@@ -4,21 +4,23 @@ import contextlib
 import json
 import re
 import time
-import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import safetensors.torch
 import torch
 
 from pico_ray.console import say
 from pico_ray.errors import UserError
-from pico_ray.paths import CHECKPOINT_FOLDER
-from pico_ray.storage import Storage
+from pico_ray.runtime.hashing import checksum
+from pico_ray.runtime.paths import CHECKPOINT_FOLDER
+from pico_ray.runtime.storage import Storage
 from pico_ray.training.engines import part_of
 from pico_ray.training.validation import Validation, Weights
 
 FORMAT = 1
+_STORED_STEP = "real_done"
 _KEPT = 2
 _NAME = re.compile(r"batch-\d+\.[0-9a-f]{8}\.safetensors")
 _SHORTEST_SECONDS = 30
@@ -30,7 +32,7 @@ _ASSUMED_BYTES_PER_SECOND = 2e8
 class State:
     """All that the loop needs to go on. The order of batches, the rates and the random state follow from it."""
 
-    real_done: int = 0
+    step: int = 0
     best: Validation | None = None
     stale: int = 0
     """Validations since the best."""
@@ -58,7 +60,7 @@ class Checkpoints:
 
     def save(self, state: State, gathering_seconds: float = 0.0) -> None:
         started, content = time.monotonic(), _encode(state)
-        name = f"batch-{state.real_done:09}.{zlib.crc32(content):08x}.safetensors"
+        name = f"batch-{state.step:09}.{checksum(content)}.safetensors"
         try:
             self._folder.write(name, content)
         except UserError as error:
@@ -71,7 +73,7 @@ class Checkpoints:
         """The state in the newest sound checkpoint, or else that at the start."""
         for name in reversed(self.names()):
             content = self._folder.read(name)
-            if f"{zlib.crc32(content):08x}" == name.split(".")[1]:
+            if checksum(content) == name.split(".")[1]:
                 return _decode(content, f"{self._folder}/{name}")
             say(f"The checkpoint {self._folder}/{name} is damaged, so it is passed over.")
             self._folder.remove(name)
@@ -90,15 +92,22 @@ class Checkpoints:
     def clear(self, keep: list[str] | None = None) -> None:
         """Delete checkpoints, and what a killed writer left of one."""
         for name in self._folder.names():
-            if _NAME.match(name) and name not in (keep or ()):
+            if _NAME.search(name) and name not in (keep or ()):
                 self._folder.remove(name)
 
 
 def _encode(state: State) -> bytes:
     parts = {"engine": state.engine, "best": state.best and state.best.weights}
-    tensors = {f"{part}/{name}": tensor.contiguous() for part in parts for name, tensor in (parts[part] or {}).items()}
-    best = state.best and vars(state.best) | {"weights": None}
-    fields = json.dumps({"format": FORMAT} | vars(state) | {"engine": None, "best": best})
+    tensors = {
+        f"{part}/{name}": tensor.contiguous()
+        for part, weights in parts.items()
+        if weights
+        for name, tensor in weights.items()
+    }
+    best = state.best and _renamed(vars(state.best), "step", _STORED_STEP) | {"weights": None}
+    fields = json.dumps(
+        {"format": FORMAT} | _renamed(vars(state), "step", _STORED_STEP) | {"engine": None, "best": best}
+    )
     return safetensors.torch.save(tensors | {"state": torch.frombuffer(bytearray(fields.encode()), dtype=torch.uint8)})
 
 
@@ -107,5 +116,12 @@ def _decode(content: bytes, name: str) -> State:
     fields = json.loads(tensors["state"].numpy().tobytes())
     if (version := fields.pop("format")) > FORMAT:
         raise UserError(f"{name} has checkpoint format {version}, which needs a newer pico-ray.")
-    best = fields["best"] and Validation(**fields["best"] | {"weights": part_of(tensors, "best")})
-    return State(**fields | {"best": best, "engine": part_of(tensors, "engine")})
+    state = State(**_renamed(fields, _STORED_STEP, "step"))
+    state.engine = part_of(tensors, "engine")
+    if best := fields["best"]:
+        state.best = replace(Validation(**_renamed(best, _STORED_STEP, "step")), weights=part_of(tensors, "best"))
+    return state
+
+
+def _renamed(fields: dict[str, Any], old: str, new: str) -> dict[str, Any]:
+    return {new if key == old else key: value for key, value in fields.items()}

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from pico_ray.batching.batch import Batch
-from pico_ray.batching.stream import Step
 from pico_ray.errors import UserError
-from pico_ray.hardware import compute_dtype
+from pico_ray.model.batch import Batch
 from pico_ray.model.network import Network
+from pico_ray.model.torch_private import guard_next_update
+from pico_ray.runtime.hardware import compute_dtype
+from pico_ray.training.stream import Step
 
 if TYPE_CHECKING:
     from pico_ray.training.validation import Weights
@@ -22,13 +23,14 @@ _UPDATES_TO_DOUBLE_SCALE = 1000
 
 
 def make_optimizer(network: Network) -> torch.optim.Optimizer:
-    config = network.config
-    groups = [
-        {"params": parameters, "lr": rate, "peak": rate, "eps": epsilon, "weight_decay": config.weight_decay * matrix}
-        for module, rate, epsilon in network.parts()
-        for matrix in (True, False)
-        if (parameters := [p for p in module.parameters() if p.requires_grad and (p.squeeze().dim() > 1) == matrix])
-    ]
+    groups = []
+    for module, rate, epsilon in network.parts():
+        learning = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        matrices = [parameter for parameter in learning if parameter.squeeze().dim() > 1]
+        others = [parameter for parameter in learning if parameter.squeeze().dim() <= 1]
+        for parameters, decay in ((matrices, network.config.weight_decay), (others, 0.0)):
+            if parameters:
+                groups.append({"params": parameters, "lr": rate, "peak": rate, "eps": epsilon, "weight_decay": decay})
     return torch.optim.AdamW(groups, fused=True)
 
 
@@ -49,7 +51,9 @@ class Engine:
         self._scaled = compute_dtype(network.config.precision, network.device) == torch.float16
         first = torch.tensor([_FIRST_SCALE if self._scaled else 1.0, 0.0])
         # The loss scale, and the updates since it last overflowed.
-        self._scale, self._calm = (saved.get("scale", first) if self._scaled else first).to(network.device).unbind()
+        self._scale, self._good_updates = (
+            (saved.get("scale", first) if self._scaled else first).to(network.device).unbind()
+        )
         self._start(saved)
 
     def prepare(self, step: Step) -> list[Batch]:
@@ -63,14 +67,13 @@ class Engine:
             self.network.train()
         loss = torch.stack([self._pass(batch, step) for batch in batches or self.prepare(step)]).sum()
         bad = ~self._sum(loss + nn.utils.get_total_norm(self._gradients())).isfinite()
-        # The fused optimiser reads these two, as it does for torch's GradScaler.
-        vars(self.optimizer).update(found_inf=bad.float(), grad_scale=self._scale if self._scaled else None)
+        guard_next_update(self.optimizer, bad, self._scale if self._scaled else None)
         self._step()
         # With a loss scale to lower, an overflow of the gradients is no fault.
         loss = loss.masked_fill(bad & (self._scale <= 1), torch.nan)
         if self._scaled:
-            self._calm = (self._calm + 1) * ~bad
-            factor = torch.where(bad, 0.5, torch.where(self._calm % _UPDATES_TO_DOUBLE_SCALE == 0, 2.0, 1.0))
+            self._good_updates = torch.where(bad, 0.0, self._good_updates + 1)
+            factor = torch.where(bad, 0.5, torch.where(self._good_updates % _UPDATES_TO_DOUBLE_SCALE == 0, 2.0, 1.0))
             self._scale = (self._scale * factor).clamp(min=1)
         return loss
 
@@ -81,7 +84,7 @@ class Engine:
             for key, tensor in self._optimizer_state(parameter).items():
                 if self.rank == 0:
                     state[f"{key}/{name}"] = tensor.cpu()
-        return state | ({"scale": torch.stack([self._scale, self._calm]).cpu()} if self._scaled else {})
+        return state | ({"scale": torch.stack([self._scale, self._good_updates]).cpu()} if self._scaled else {})
 
     def whole_network(self) -> Network:
         """The current weights, in a network that one worker can run alone. All workers must call this together."""

@@ -11,13 +11,13 @@ from pico_ray.training.validation import Validation
 class Started:
     """Training starts, or starts again, from here. What was reported beyond it no longer counts."""
 
-    real_done: int
+    step: int
     best: Validation | None = None
 
 
 @dataclass(frozen=True)
 class Progress:
-    real_done: int
+    step: int
     metrics: dict[str, float]
     validating: bool = False
     """A validation comes next."""
@@ -27,7 +27,7 @@ class Progress:
 class Saved:
     """A checkpoint is on storage."""
 
-    real_done: int
+    step: int
     metrics: dict[str, float]
     over: bool
     best_at: int | None

@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-import hashlib
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
 from pico_ray.console import say
-from pico_ray.corpus.entries import ANNOTATIONS, entry_table, read_batches
-from pico_ray.corpus.screening import Findings, Screen, kept_rows
-from pico_ray.corpus.sorting import ORDER
+from pico_ray.data.entries import ANNOTATIONS, entry_table, read_batches
+from pico_ray.data.filtering import Findings, RecordFilter, kept_rows
+from pico_ray.data.headings import renamed
+from pico_ray.data.sorting import ORDER
 from pico_ray.errors import UserError
-from pico_ray.headings import renamed
-from pico_ray.readers import ReadOptions, find_sources, read_concepts
+from pico_ray.formats.readers import ReadOptions, find_sources, read_concepts
 from pico_ray.records import Record, shuffle_key
-from pico_ray.training.data import Shuffled
+from pico_ray.runtime.hashing import fingerprint
+from pico_ray.training.dataset import Shuffled
 from pico_ray.training.rows import RowsInMemory
 from pico_ray.training.split import SplitRules, split_records
 from pico_ray.vocabulary import Concept
 
 if TYPE_CHECKING:
-    from pico_ray.batching.examples import Example, Windower
     from pico_ray.config import Config
+    from pico_ray.data.tokens import Example, Windower
 
 TRAINING = ReadOptions("train")
 
@@ -38,13 +38,6 @@ class Inputs:
     reading: ReadOptions = TRAINING
     tokens: dict[tuple[str | None, int], list[Example]] = field(default_factory=dict)
     variants: dict[str, tuple[str, ...]] = field(default_factory=dict)
-
-    def fingerprint(self) -> str:
-        sets = [
-            [(record.text, record.labels, *(record.spans or ())) for record in records]
-            for records in (self.records, self.validation)
-        ]
-        return hashlib.sha256(repr((sets, self.concepts)).encode()).hexdigest()
 
     def shuffled(self, config: Config, windower: Windower) -> Shuffled:
         key = (config.encoder, config.window)
@@ -73,6 +66,10 @@ class Inputs:
         self.validation = [record for record in self.validation if shuffle_key(record.text, seed) not in training_keys]
 
 
+def records_fingerprint(records: list[Record]) -> str:
+    return fingerprint((record.text, record.labels, record.spans) for record in records)
+
+
 def read_inputs(
     train: list[str],
     validation: list[str] | str | None,
@@ -81,13 +78,15 @@ def read_inputs(
     reading: ReadOptions = TRAINING,
 ) -> Inputs:
     concepts = read_concepts(vocabulary, reading) if vocabulary else []
-    screen = Screen(concepts, config.max_bad_share, config.keep_unknown_labels) if config else Screen(concepts)
-    records, named = _read(train, reading, screen) if train else ([], concepts)
+    record_filter = (
+        RecordFilter(concepts, config.max_bad_share, config.keep_unknown_labels) if config else RecordFilter(concepts)
+    )
+    records, named = _read(train, reading, record_filter) if train else ([], concepts)
     held_out: list[Record] = []
     if validation:
         # These are spelled as the training data is, once that is known.
         patterns = [validation] if isinstance(validation, str) else validation
-        held_out, _ = _read(patterns, replace(reading, reconcile_headings=False), screen)
+        held_out, _ = _read(patterns, replace(reading, reconcile_headings=False), record_filter)
     inputs = Inputs(records, held_out, named, reading)
     if held_out:
         inputs.keep_out_of_validation({shuffle_key(record.text, 0) for record in records}, 0)
@@ -96,23 +95,23 @@ def read_inputs(
 
 def read_labelled(patterns: list[str], reading: ReadOptions = TRAINING) -> list[Record]:
     """The records with text and labels, in order. A bad one raises UserError."""
-    return _read(patterns, reading, Screen([]))[0]
+    return _read(patterns, reading, RecordFilter([]))[0]
 
 
-def _read(patterns: list[str], reading: ReadOptions, screen: Screen) -> tuple[list[Record], list[Concept]]:
-    """The records that pass the screen, and its vocabulary with the names that the files add."""
+def _read(patterns: list[str], reading: ReadOptions, record_filter: RecordFilter) -> tuple[list[Record], list[Concept]]:
+    """The records that pass the filter, and its vocabulary with the names that the files add."""
     sources, names, found = find_sources(patterns), ", ".join(patterns), Findings()
     records: list[Record] = []
     tables = []
     for source in sources:
-        for batch, faults in read_batches(source, reading, screen.stop_at_first):
+        for batch, faults in read_batches(source, reading, record_filter.stop_at_first):
             found.see(batch, faults)
-            screen.check(found)
+            record_filter.check(found)
             tables.append(entry_table(batch, len(records)))
             records += batch
-    rules = screen.label_rules(found, reading)
+    rules = record_filter.label_rules(found, reading)
     kept = sorted(kept_rows(pa.concat_tables(tables).sort_by(ORDER), rules, found)["arrival"].to_pylist())
-    screen.judge(found, len(sources), reading)
+    record_filter.judge(found, len(sources), reading)
     usable = [renamed(r, rules.heading_ids) for r in map(records.__getitem__, kept) if r.annotated and r.text.strip()]
     if not usable:
         raise UserError(f"No record in {names} has both text and labels ({', '.join(ANNOTATIONS)}).")
@@ -120,4 +119,4 @@ def _read(patterns: list[str], reading: ReadOptions, screen: Screen) -> tuple[li
     if found.dropped.total():
         say(f"{names}: {found.summary(len(usable))}")
     headings = {("mesh", label) for record in usable for label in record.labels.get("mesh", ())}
-    return usable, screen.concepts_for(headings, found, reading)
+    return usable, record_filter.concepts_for(headings, found, reading)

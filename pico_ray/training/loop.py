@@ -9,21 +9,22 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pico_ray.batching.ahead import ahead
-from pico_ray.batching.batch import Batch
-from pico_ray.batching.examples import Example
-from pico_ray.batching.stream import Step, Stream
 from pico_ray.config import Config
+from pico_ray.data.tokens import Example
 from pico_ray.errors import UserError
-from pico_ray.hardware import return_freed_memory
+from pico_ray.model.batch import Batch
+from pico_ray.runtime.hardware import return_freed_memory
+from pico_ray.runtime.iterators import prefetch
 from pico_ray.training.checkpoints import Checkpoints, State
 from pico_ray.training.engines import Engine
 from pico_ray.training.events import Progress, Report, Saved, Started
 from pico_ray.training.job import Job
+from pico_ray.training.stream import Step, Stream
 from pico_ray.training.validation import Validation, Weights
+from pico_ray.training.validator import validator
 
 _SECONDS_BETWEEN_REPORTS = 1.0
-_BATCHES_AHEAD = 4
+_PREFETCHED_BATCHES = 4
 _BATCHES_BETWEEN_TRIMS = 16
 _MOST_SKIPPED_IN_A_ROW = 4
 _DIVERGED = "The loss is no longer a number; lower learning_rate or head_learning_rate, and add --overwrite."
@@ -36,9 +37,9 @@ class Stopped(KeyboardInterrupt):
 def train_here(job: Job, report: Report, checkpoints: Checkpoints | None = None) -> Validation:
     """Train in this process."""
     stream, state = job.stream(), checkpoints.latest() if checkpoints else State()
-    examples = job.examples(stream, state.real_done)
+    examples = job.examples(stream, state.step)
     if checkpoints:
-        report(Started(state.real_done, state.best))
+        report(Started(state.step, state.best))
     return train(job, Engine(job.network, state.engine), stream, examples, report, checkpoints, state)
 
 
@@ -52,13 +53,13 @@ def train(
     state: State | None = None,
 ) -> Validation:
     """Go on from `state` until the steps end or validation stops improving, and return the best validation."""
-    config, validate, state = job.config, job.validator(engine), state or State()
+    config, validate, state = job.config, validator(job, engine), state or State()
     state.engine = None
     if checkpoints:
         # Each weight is there with its two moments and its best value.
         checkpoints.start_clock(16 * sum(p.numel() for _, p in engine.whole_network().learning_parameters()))
     periods = (stream.batches_per_epoch, config.validate_every or stream.batches_per_epoch)
-    steps = () if state.over else stream.steps(examples, job.artificial, state.real_done)
+    steps = () if state.over else stream.steps(examples, job.artificial, state.step)
     meter = _Meter(engine, state, min(_MOST_SKIPPED_IN_A_ROW, stream.real_batches // 4))
     for step, batches in _prepared(steps, engine):
         meter.data_arrived()
@@ -66,17 +67,17 @@ def train(
         meter.add(step, engine.update(step, _rate_factor(step, stream), batches))
         if step.artificial:
             continue
-        state.real_done = done = step.real_done
+        state.step = done = step.number
         if job.network.span_head and done % _BATCHES_BETWEEN_TRIMS == 0:
             return_freed_memory()
         # The workers' clocks differ, and only the first hears of a signal.
         wishes = (checkpoints.due(), checkpoints.stop_wanted()) if checkpoints else (False, False)
         read, save, stop = engine.agree(meter.due(), *wishes)
-        judge = any(done % period == 0 for period in periods)
-        if not (read or save or stop or judge):
+        validating = any(done % period == 0 for period in periods)
+        if not (read or save or stop or validating):
             continue
-        report(Progress(done, meter.read(), judge))
-        if judge:
+        report(Progress(done, meter.read(), validating))
+        if validating:
             report(_compared(validate(done), state, engine, stream))
             state.over = done == stream.real_batches or state.stale == config.patience
         if checkpoints and (save or stop or state.over):
@@ -85,7 +86,7 @@ def train(
             raise Stopped
         if state.over:
             break
-        if judge or save:
+        if validating or save:
             meter.reset()
     assert state.best is not None
     return state.best
@@ -110,7 +111,7 @@ def _prepared(steps: Iterable[Step], engine: Engine) -> Iterator[tuple[Step, lis
             torch.cuda.set_device(device)  # A new thread starts on the first GPU.
         yield from ((step, engine.prepare(step)) for step in steps)
 
-    return ahead(pairs(), _BATCHES_AHEAD) if device.type == "cuda" else pairs()
+    return prefetch(pairs(), _PREFETCHED_BATCHES) if device.type == "cuda" else pairs()
 
 
 def _seed(seed: int, device: torch.device) -> None:
@@ -121,7 +122,8 @@ def _seed(seed: int, device: torch.device) -> None:
 
 
 def _rate_factor(step: Step, stream: Stream) -> float:
-    before, total = step.real_done - (not step.artificial), stream.real_batches
+    before = step.number if step.artificial else step.number - 1
+    total = stream.real_batches
     return min(1 - before / total, (before + 1) / max(1, stream.config.warmup_fraction * total))
 
 
@@ -131,8 +133,8 @@ def _compared(result: Validation, state: State, engine: Engine, stream: Stream) 
         weights = _finite(engine.whole_network().learnt_weights())
         state.best, state.stale = replace(result, weights=weights if engine.rank == 0 else None), 0
         return state.best
-    warming_up = result.real_done <= stream.config.warmup_fraction * stream.real_batches
-    if not (warming_up or stream.in_artificial_half(result.real_done - 1)):
+    warming_up = result.step <= stream.config.warmup_fraction * stream.real_batches
+    if not (warming_up or stream.in_artificial_half(result.step - 1)):
         state.stale += 1
     return result
 
@@ -143,7 +145,7 @@ def _save(checkpoints: Checkpoints, state: State, engine: Engine) -> Saved:
     if engine.rank == 0:
         checkpoints.save(replace(state, engine=tensors and _finite(tensors)), time.perf_counter() - started)
     metrics = {"checkpoint_seconds": time.perf_counter() - started}
-    return Saved(state.real_done, metrics, state.over, state.best.real_done if state.best else None)
+    return Saved(state.step, metrics, state.over, state.best.step if state.best else None)
 
 
 def _finite(tensors: Weights) -> Weights:

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from pico_ray.console import progress, say
 from pico_ray.errors import UserError
-from pico_ray.paths import CHECKPOINT_FOLDER
-from pico_ray.tracking import Run
+from pico_ray.runtime.interruption import Interruption
+from pico_ray.runtime.paths import CHECKPOINT_FOLDER
+from pico_ray.runtime.tracking import Run
 from pico_ray.training.checkpoints import Checkpoints
 from pico_ray.training.events import Event, Progress, Report, Saved, Started
 from pico_ray.training.job import Job
-from pico_ray.training.unfinished import Interruption
 from pico_ray.training.validation import Validation
 
 _SECONDS_BEFORE_FIRST_TAGGER = 60
@@ -26,7 +26,7 @@ def reporting(job: Job, run: Run, out: Path, checkpoints: Checkpoints, interrupt
     def report(event: Event) -> None:
         # Before the first update and after the last, a signal has no checkpoint to wait for.
         interruption.deferred = not (isinstance(event, Started) or (isinstance(event, Saved) and event.over))
-        done, epoch = event.real_done, event.real_done / stream.batches_per_epoch
+        done, epoch = event.step, event.step / stream.batches_per_epoch
         if isinstance(event, Started):
             run.rewind(done)
             if done:
@@ -64,11 +64,13 @@ class _InterimTagger:
     def update(self, best_at: int | None) -> None:
         if best_at == self._saved_at or (started := time.monotonic()) < self._due:
             return
-        # The workers go on meanwhile, and may delete the checkpoint that is about to be read.
+        # The workers go on meanwhile, and may delete the checkpoint that is about to be read. Or the disk is full.
         with contextlib.suppress(UserError):
             if best := self._checkpoints.latest().best:
                 learning = self._job.network.learnt_weights()
-                self._job.adopt(best.weights, best.threshold).save(self._folder)
-                self._job.network.load_state_dict(learning, strict=False)
-                self._saved_at = best.real_done
+                try:
+                    self._job.adopt(best.weights, best.threshold).save(self._folder)
+                finally:
+                    self._job.network.load_state_dict(learning, strict=False)
+                self._saved_at = best.step
         self._due = started + (time.monotonic() - started) / _TAGGER_TIME_SHARE

@@ -9,10 +9,10 @@ from typing import Protocol
 import msgpack
 import numpy as np
 
-from pico_ray.batching.stream import Numbers
 from pico_ray.records import Record, Span
-from pico_ray.storage import Storage
+from pico_ray.runtime.storage import Storage
 from pico_ray.training.split import Row, Sample, Split
+from pico_ray.training.stream import Numbers
 
 _INDEX = np.dtype([("end", "<u4"), ("tokens", "<u4")])
 

@@ -4,45 +4,51 @@ import contextlib
 import functools
 import importlib.util
 import shutil
-import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from pico_ray import cluster, placement, preflight
-from pico_ray.config import Config, Stage
+from pico_ray.config import CPU_ENCODER, GPU_ENCODER, Config, Settings, Stage
 from pico_ray.console import say, waiting
-from pico_ray.corpus.tasks import Pool
+from pico_ray.data.tasks import Pool
 from pico_ray.errors import UserError
-from pico_ray.hardware import choose_device, keep_freed_memory
-from pico_ray.paths import CHECKPOINT_FOLDER, METRICS_FILE
-from pico_ray.ranking.fitting import FEWEST_RECORDS
-from pico_ray.storage import Storage
-from pico_ray.tracking import how_to_open, start_run, tracking_uri
+from pico_ray.runtime import cluster, placement, preflight
+from pico_ray.runtime.hardware import choose_device, keep_freed_memory
+from pico_ray.runtime.interruption import Interruption
+from pico_ray.runtime.output_dir import OutputDir
+from pico_ray.runtime.paths import CHECKPOINT_FOLDER, METRICS_FILE
+from pico_ray.runtime.resume import HOW_TO_CONTINUE, RunFile
+from pico_ray.runtime.tracking import how_to_open, start_run, tracking_uri
+from pico_ray.tagger.locate import locate_encoder
 from pico_ray.training import shuffle
+from pico_ray.training.calibration import Calibration, calibrate
 from pico_ray.training.checkpoints import Checkpoints
 from pico_ray.training.events import Event, Report, activity_after
 from pico_ray.training.inputs import Inputs
 from pico_ray.training.job import Job, Shuffler
 from pico_ray.training.loop import explain_memory, train_here
+from pico_ray.training.ranker_fitting import FEWEST_RECORDS
 from pico_ray.training.reporting import reporting
-from pico_ray.training.unfinished import HOW_TO_CONTINUE, Interruption, RunFile, digest
-from pico_ray.training.validation import Validation
 
-Train = Callable[[Job, Report, Checkpoints], Validation]
+Train = Callable[[Job, Report, Checkpoints], Calibration]
+
+
+def located(config: Config) -> Config:
+    """With an encoder that any process can find, if it names one."""
+    return config.model_copy(update={"encoder": locate_encoder(config.encoder)}) if config.encoder else config
 
 
 def choose_encoder(config: Config, gpu: bool) -> Config:
-    chosen = config.with_encoder(gpu)
-    say(f"Encoder: {chosen.encoder}" + ("" if config.encoder else f" (the default on a {'GPU' if gpu else 'CPU'})"))
-    return chosen
+    """With the default encoder, if it names none."""
+    encoder = locate_encoder(config.encoder or (GPU_ENCODER if gpu else CPU_ENCODER))
+    say(f"Encoder: {encoder}" + ("" if config.encoder else f" (the default on a {'GPU' if gpu else 'CPU'})"))
+    return config.model_copy(update={"encoder": encoder})
 
 
-def finetune(config: Config, inputs: Inputs, out: Path, scratch: Path, overwrite: bool = False) -> None:
-    command = _Command("finetune", inputs, out, scratch, overwrite)
+def finetune(config: Config, inputs: Inputs, out: OutputDir) -> None:
+    command = _Command("finetune", inputs, out, out.resume(config.storage))
     if _needs_workers(config):
         with command.workers(config) as (config, train):
             command.run(config, inputs.shuffled, train)
@@ -51,33 +57,12 @@ def finetune(config: Config, inputs: Inputs, out: Path, scratch: Path, overwrite
     command.run(choose_encoder(config, device.type == "cuda"), inputs.shuffled, functools.partial(_train_here, device))
 
 
-def pretrain(
-    config: Config, data: list[str], inputs: Inputs, out: Path, scratch: Path, overwrite: bool = False
-) -> None:
-    command = _Command("pretrain", inputs, out, scratch, overwrite)
+def pretrain(config: Config, data: list[str], inputs: Inputs, out: OutputDir) -> None:
+    command = _Command("pretrain", inputs, out, out.resume(config.storage))
     data = [name if "://" in name or name == "-" else str(Path(name).expanduser().absolute()) for name in data]
     with command.workers(config) as (config, train):
         pool = Pool(in_ray=True, size=placement.cpus_for_data())
-        corpus = shuffle.Corpus(data, inputs, Storage.for_run(config.storage, out), pool)
-        command.run(config, corpus.shuffled, train)
-
-
-def summary_with_threshold(result: Validation) -> str:
-    """Micro-F1 comes first in a summary, and is the only measure that has a threshold."""
-    first, comma, rest = result.summary.partition(",")
-    return first + f" at threshold {result.threshold:g}" * ("validation_micro_f1" in result.metrics) + comma + rest
-
-
-def fingerprints(job: Job, inputs: Inputs) -> dict[str, str]:
-    """What a run must have in common with the one that it continues, besides its settings."""
-    # What learns is in the checkpoint. A pooler is never read, and is random where the encoder came without one.
-    frozen = (p for name, p in job.network.encoder.named_parameters() if not p.requires_grad and "pooler." not in name)
-    return {
-        "training data": job.data.fingerprint,
-        "validation data": digest((record.text, record.labels, record.spans) for record in inputs.validation),
-        "vocabulary": digest(concept.row() for concept in job.data.vocabulary.concepts),
-        "encoder's weights": digest(zlib.crc32(p.detach().contiguous().numpy().data) for p in frozen),
-    }
+        command.run(config, shuffle.Corpus(data, inputs, command.run_file.storage, pool).shuffled, train)
 
 
 def _needs_workers(config: Config) -> bool:
@@ -90,7 +75,7 @@ def _needs_workers(config: Config) -> bool:
         return placement.uses_gpus(config.device, placement.capacity())
 
 
-def _train_here(device: torch.device, job: Job, report: Report, checkpoints: Checkpoints) -> Validation:
+def _train_here(device: torch.device, job: Job, report: Report, checkpoints: Checkpoints) -> Calibration:
     keep_freed_memory()
     with explain_memory(job.config), waiting("Encoding label names and texts") as activity:
 
@@ -101,21 +86,20 @@ def _train_here(device: torch.device, job: Job, report: Report, checkpoints: Che
         job.place(device)
         best = train_here(job, report_and_note, checkpoints)
         activity.change("Calibrating the tagger")
-        return job.finish(best)
+        return calibrate(job, best)
 
 
 @dataclass(frozen=True)
 class _Command:
     stage: Stage
     inputs: Inputs
-    out: Path
-    scratch: Path
-    overwrite: bool
+    out: OutputDir
+    run_file: RunFile
 
     @property
     def name(self) -> str:
         """In MLflow and in Ray's dashboard."""
-        return f"{self.stage} {self.out.name}"
+        return f"{self.stage} {self.out.path.name}"
 
     @contextlib.contextmanager
     def workers(self, config: Config) -> Iterator[tuple[Config, Train]]:
@@ -123,24 +107,24 @@ class _Command:
             raise UserError(
                 "Workers need DeepSpeed, which runs on Linux only. finetune without --workers runs anywhere."
             )
-        config = config.located()
+        config = located(config)
         with cluster.connect(config.workers):
-            from pico_ray.training.group import train_on_workers
+            from pico_ray.training.ray_train.group import train_on_workers
 
             # Once before any node is started, and again with the nodes that have joined.
-            self._preflight(config.model_dump(exclude={"encoder"}), config.storage)
+            self._preflight(config.model_dump(exclude={"encoder"}))
             plan = placement.acquire(config, config.workers or 1)
-            train = functools.partial(train_on_workers, plan, self.name, self.scratch)
+            train = functools.partial(train_on_workers, plan, self.name, self.out.scratch)
             yield choose_encoder(config, plan.gpus > 0), train
 
     def run(self, config: Config, shuffled: Shuffler, train: Train) -> None:
-        out, storage, interruption = self.out, Storage.for_run(config.storage, self.out), Interruption()
-        run_file = self._preflight(config.model_dump(), config.storage)
+        out, run_file, interruption = self.out.path, self.run_file, Interruption()
+        self._preflight(config.model_dump())
         with waiting("Loading the encoder and the data"):
             job = Job(config, self.inputs, shuffled)
-        run_file.check(data=fingerprints(job, self.inputs))
+        run_file.check(data=job.fingerprints(self.inputs))
         say(job.data.summary())
-        checkpoints = Checkpoints(storage, config.checkpoint_seconds, interruption.wanted)
+        checkpoints = Checkpoints(run_file.storage, config.checkpoint_seconds, interruption.wanted)
         if not run_file.continued:
             checkpoints.clear()
             _copy_from_namesake(run_file, checkpoints)
@@ -154,7 +138,7 @@ class _Command:
             run.attach_yaml(config.model_dump(), "config.yaml")
             try:
                 with interruption.watch(), reporting(job, run, out, checkpoints, interruption) as report:
-                    result = train(job, report, checkpoints)
+                    calibration = train(job, report, checkpoints)
             except KeyboardInterrupt:
                 say(f"Stopped. {HOW_TO_CONTINUE}")
                 raise
@@ -165,25 +149,24 @@ class _Command:
                         run_file.withdraw()
                 raise
             job.tagger.save(out)
+            result = calibration.result
             final = {f"final_{name}": value for name, value in result.metrics.items()}
             run.log(final, job.stream().real_batches, {"threshold": result.threshold})
-            for plot in job.plots(self.scratch):
+            for plot in calibration.draw(job.tagger, self.out.scratch):
                 run.attach(plot, "plots")
         run_file.remove()
         for folder in (CHECKPOINT_FOLDER, shuffle.FOLDER):
             shutil.rmtree(out / folder, ignore_errors=True)
         if config.ranked and job.data.vocabulary.aspects and not job.tagger.ranker:
             say(f"Under {FEWEST_RECORDS} records were held out, so this tagger has no ranker and gives no evidence.")
-        say(f"Saved {out}: validation {summary_with_threshold(result)}.")
+        say(f"Saved {out}: validation {result.summary_with_threshold}.")
         say(how_to_open())
 
-    def _preflight(self, settings: dict[str, Any], storage: str | None) -> RunFile:
-        preflight.check_storage(Storage.for_run(storage, self.out))
-        run_file = RunFile(self.out, storage, self.overwrite)
-        run_file.check({"command": self.stage} | settings)
-        if not run_file.continued:
+    def _preflight(self, settings: Settings) -> None:
+        preflight.check_storage(self.run_file.storage)
+        self.run_file.check({"command": self.stage} | settings)
+        if not self.run_file.continued:
             preflight.check_tracking(tracking_uri())
-        return run_file
 
 
 def _copy_from_namesake(run_file: RunFile, checkpoints: Checkpoints) -> None:

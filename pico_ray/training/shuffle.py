@@ -15,22 +15,22 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from pico_ray.batching.examples import Example, Windower
 from pico_ray.config import Config
 from pico_ray.console import say
-from pico_ray.corpus import prepare, sorting
-from pico_ray.corpus.entries import BATCH_RECORDS
-from pico_ray.corpus.screening import Screen
-from pico_ray.corpus.tasks import Pool
-from pico_ray.paths import CORPUS_FILE
-from pico_ray.readers import find_sources
+from pico_ray.data import prepare, sorting
+from pico_ray.data.entries import BATCH_RECORDS
+from pico_ray.data.filtering import RecordFilter
+from pico_ray.data.tasks import Pool
+from pico_ray.data.tokens import Example, Windower
+from pico_ray.formats.readers import find_sources
 from pico_ray.records import TEXT_KEYS, Record, parse_record, shuffle_key
-from pico_ray.storage import Storage
-from pico_ray.training.data import Shuffled
+from pico_ray.runtime.hashing import fingerprint
+from pico_ray.runtime.paths import CORPUS_FILE
+from pico_ray.runtime.storage import Storage
+from pico_ray.training.dataset import Shuffled
 from pico_ray.training.inputs import Inputs
 from pico_ray.training.rows import RowsOnStorage, read_records, write_records, write_rows
 from pico_ray.training.split import SplitRules, Tally, split_records
-from pico_ray.training.unfinished import digest
 from pico_ray.vocabulary import Concept, parse_concept
 
 FOLDER = "shuffled"
@@ -81,12 +81,12 @@ class Corpus:
 
     def _key(self, config: Config, windower: Windower) -> str:
         inputs = self.inputs
-        return digest(
+        return fingerprint(
             [
                 _LAYOUT,
                 [source.stamps() for source in find_sources(self.data)],
                 (inputs.reading, config.max_bad_share, config.keep_unknown_labels),
-                digest(concept.row() for concept in inputs.concepts),
+                fingerprint(concept.row() for concept in inputs.concepts),
                 sorted(inputs.validation_keys(config.seed)),
                 SplitRules.of(config, 0, inputs.validation),
                 (config.validation_fraction, config.validation_limit, config.seed),
@@ -101,8 +101,11 @@ class Corpus:
             source, shards = Storage(str(prepared)), prepare.corpus_shards(prepared)
             added = prepare.corpus_concepts(prepared)[len(inputs.concepts) :] if inputs.concepts else []
         else:
-            source, screen = work / "corpus", Screen(inputs.concepts, config.max_bad_share, config.keep_unknown_labels)
-            written = prepare.write_shards(find_sources(self.data), source, screen, inputs.reading, pool)
+            source, record_filter = (
+                work / "corpus",
+                RecordFilter(inputs.concepts, config.max_bad_share, config.keep_unknown_labels),
+            )
+            written = prepare.write_shards(find_sources(self.data), source, record_filter, inputs.reading, pool)
             shards, added = written.names, written.concepts[len(inputs.concepts) :]
             say(written.summary)
 

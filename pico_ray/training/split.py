@@ -1,14 +1,14 @@
 """Dividing shuffled records into folds. It runs on all of them in memory, or on one part in each of Ray's tasks."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from pico_ray.batching.examples import Example, Windower
 from pico_ray.config import FOLDS, Config
+from pico_ray.data.tokens import Example, Windower
 from pico_ray.records import Record, plain_text
+from pico_ray.runtime.hashing import fingerprint
 
 SAMPLE_RECORDS = 40_000
 SPAN_VALIDATION_RECORDS = 400
@@ -100,8 +100,8 @@ def split_records(
             fold, hold_spans = due
         previous = record.text
 
-        content = repr((record.text, record.labels, *(record.spans or ())))
-        tally.fingerprint = (tally.fingerprint + int(hashlib.sha256(content.encode()).hexdigest(), 16)) % 2**64
+        content = (record.text, record.labels, *(record.spans or ()))
+        tally.fingerprint = (tally.fingerprint + int(fingerprint([content], 64), 16)) % 2**64
         label_fold = fold if rules.hold_concepts else max(1, fold)
         for aspect, labels in record.labels.items():
             tally.count(aspect, label_fold, labels)

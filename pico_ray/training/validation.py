@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pico_ray.evaluation.metrics import best_threshold, f1, mean_f1
+from pico_ray.evaluation.spans import MEASURES, span_f1
 from pico_ray.records import PICO_ASPECTS
-from pico_ray.tagging.metrics import best_threshold, f1, mean_f1
-from pico_ray.tagging.spans import MEASURES, span_f1
 
 Weights = dict[str, Tensor]
 Metrics = dict[str, float]
@@ -19,7 +19,7 @@ _NAMES = {"micro": "micro-F1", "word": "word F1", "exact_span": "exact-span F1"}
 
 @dataclass(frozen=True)
 class Validation:
-    real_done: int
+    step: int
     metrics: Metrics
     threshold: float
     weights: Weights | None = None
@@ -35,6 +35,14 @@ class Validation:
     def summary(self) -> str:
         return ", ".join(f"{_NAMES[name]} {value:.3f}" for name, value in self._measures(list(_NAMES)).items())
 
+    @property
+    def summary_with_threshold(self) -> str:
+        if "validation_micro_f1" not in self.metrics:
+            return self.summary
+        # Micro-F1 comes first in a summary, and is the only measure that has a threshold.
+        first, comma, rest = self.summary.partition(",")
+        return f"{first} at threshold {self.threshold:g}{comma}{rest}"
+
     def _measures(self, names: Sequence[str]) -> Metrics:
         return {name: self.metrics[key] for name in names if (key := f"validation_{name}_f1") in self.metrics}
 
@@ -49,12 +57,13 @@ def concept_metrics(
 
 def span_metrics(counts: NDArray[np.int64]) -> Metrics:
     """From counts of [measures, aspects, 3]."""
-    measures = zip(MEASURES, counts, span_f1(counts), strict=True)
-    return {key: v for name, rows, mean in measures for key, v in _metrics(name, PICO_ASPECTS, rows, mean).items()}
+    metrics: Metrics = {}
+    for measure, rows, mean in zip(MEASURES, counts, span_f1(counts), strict=True):
+        metrics |= _metrics(measure, PICO_ASPECTS, rows, mean)
+    return metrics
 
 
 def _metrics(measure: str, aspects: Sequence[str], counts: NDArray[np.int64], mean: float) -> Metrics:
     name = f"validation_{measure}_f1"
-    return {f"{name}_{a}": float(f1(row)) for a, row in zip(aspects, counts, strict=True) if row[2]} | {
-        name: float(mean)
-    }
+    by_aspect = {f"{name}_{aspect}": float(f1(row)) for aspect, row in zip(aspects, counts, strict=True) if row[2]}
+    return by_aspect | {name: float(mean)}

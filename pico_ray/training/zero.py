@@ -1,6 +1,7 @@
 """The DeepSpeed engine. It needs a torch process group, which Ray Train provides."""
 
 import copy
+import math
 import os
 from datetime import timedelta
 
@@ -10,10 +11,12 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from pico_ray.batching.batch import Batch
-from pico_ray.batching.stream import Step
+from pico_ray.model.batch import Batch
 from pico_ray.model.network import Network
+from pico_ray.model.torch_private import set_default_group_timeout
+from pico_ray.training import deepspeed_private
 from pico_ray.training.engines import MOMENTS, Engine, part_of
+from pico_ray.training.stream import Step
 from pico_ray.training.validation import Weights
 
 
@@ -37,16 +40,14 @@ class ZeroEngine(Engine):
         # ZeRO 3 takes the weights apart and hooks every module, so validation needs a copy that it has not touched.
         self._whole = copy.deepcopy(network) if self._stage == 3 else network
         # DeepSpeed makes process groups of its own, and gives them no timeout but torch's default.
-        c10d, timeout = dist.distributed_c10d, timedelta(minutes=config.wait_minutes)
-        vars(c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
+        set_default_group_timeout(timedelta(minutes=config.wait_minutes))
         self._hosts = dist.new_group(backend="gloo")
-        # This op would take two minutes and a C++ compiler to build, and gloo does its job.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        deepspeed_private.skip_shared_memory_op()
         if network.device.type == "cuda":
             # DeepSpeed takes this for the GPU's number, which is wrong where workers share one.
             os.environ["LOCAL_RANK"] = str(network.device.index)
         settings = {
-            "train_micro_batch_size_per_gpu": -(-config.batch_size // (self.world * config.accumulation)),
+            "train_micro_batch_size_per_gpu": math.ceil(config.batch_size / (self.world * config.accumulation)),
             "gradient_accumulation_steps": config.accumulation,
             "gradient_clipping": 0.0,
             # DeepSpeed's gradient norm and its timer would each wait for the GPU at every step.
@@ -67,13 +68,14 @@ class ZeroEngine(Engine):
     def _share_out(self, saved: Weights) -> None:
         # Left to itself, ZeRO maps the optimiser's state to parameters when only its first group has any.
         zero, step = self._engine.optimizer, max(part_of(saved, "step").values(), default=torch.tensor(0.0))
-        for flat in zero.fp32_partitioned_groups_flat if self._stage == 3 else zero.single_partition_of_fp32_groups:
+        for flat in deepspeed_private.own_partitions(zero, self._stage):
             moments = {key: torch.zeros_like(flat) for key in MOMENTS}
             self.optimizer.state[flat] = moments | {"step": step.to(flat.device, copy=True)}
-        if self._stage < 3:
-            zero._lazy_init_hp_params_optimizer_state()
+        deepspeed_private.map_optimizer_state(zero, self._stage)
         for name, parameter in self.network.learning_parameters():
-            for key in MOMENTS if f"step/{name}" in saved else ():
+            if f"step/{name}" not in saved:
+                continue
+            for key in MOMENTS:
                 whole = saved[f"{key}/{name}"].flatten()
                 if self._stage == 3:
                     # DeepSpeed's setter of whole tensors fails on a size that the workers do not divide.
@@ -93,7 +95,7 @@ class ZeroEngine(Engine):
     def _gradients(self) -> list[Tensor]:
         if not self._stage:
             return super()._gradients()
-        return [gradient for group in self._engine.optimizer.averaged_gradients.values() for gradient in group or ()]
+        return deepspeed_private.own_gradients(self._engine.optimizer)
 
     def _step(self) -> None:
         self._engine.step()

@@ -8,23 +8,29 @@ from typing import Any
 
 import numpy as np
 
-from pico_ray import cluster, placement
-from pico_ray.config import CNN_RATES, build_config, check_names
+from pico_ray.config import CNN_RATES, Settings, build_config, check_names
 from pico_ray.console import say
+from pico_ray.data.headings import in_terms_of
 from pico_ray.errors import UserError
-from pico_ray.headings import in_terms_of
-from pico_ray.paths import write_json
+from pico_ray.evaluation.comparison import bootstrap_micro_f1, compare, evaluate, interval
 from pico_ray.records import Record
-from pico_ray.tagging.evaluation import bootstrap_micro_f1, compare, evaluate, interval
-from pico_ray.tracking import how_to_open
-from pico_ray.training.inputs import Inputs
+from pico_ray.runtime import cluster, placement
+from pico_ray.runtime.files import write_bytes, write_json
+from pico_ray.runtime.hashing import checksum, fingerprint
+from pico_ray.runtime.output_dir import OutputDir
+from pico_ray.runtime.paths import EXPERIMENTS_FILE, RUN_FILE
+from pico_ray.runtime.tracking import how_to_open, start_run
+from pico_ray.tagger.locate import locate_encoder
+from pico_ray.training.calibration import calibrate
+from pico_ray.training.inputs import Inputs, records_fingerprint
 from pico_ray.training.job import Job
-from pico_ray.training.runs import choose_encoder
+from pico_ray.training.runs import choose_encoder, located
 from pico_ray.training.validation import Validation
-from pico_ray.tuning.ledger import Ledger, Settings
+from pico_ray.tuning.ledger import Ledger
+from pico_ray.tuning.migration import adopt_ledger_1, hash_of_data
 from pico_ray.tuning.plots import plot_noise
-from pico_ray.tuning.sweep import share_work
-from pico_ray.tuning.trials import Trials, check_nodes
+from pico_ray.tuning.trial import Shared
+from pico_ray.tuning.trials import Trials, check_nodes, share_work
 
 REFERENCE = "BERT-MeSH"
 NOISE_ROWS = {0.0: "LISAAS", 0.3: "Noise-0.3", 1.0: "+Noise", 2.0: "Noise-2"}
@@ -52,62 +58,73 @@ def experiments(
     mesh_encoder: str,
     names: list[str],
     seeds: int,
-    out: Path,
-    scratch: Path,
-    overwrite: bool,
+    out: OutputDir,
 ) -> str:
     """Train each row with each seed, unless that is done already, and return the report."""
-    base = build_config("finetune", settings | {"head": "paper", "strategy": "li"}).located()
-    rows = paper_rows(str(base.model_copy(update={"encoder": mesh_encoder}).with_encoder(gpu=False).encoder))
+    base = located(build_config("finetune", settings | {"head": "paper", "strategy": "li"}))
+    mesh_encoder = locate_encoder(mesh_encoder)
+    rows = paper_rows(mesh_encoder)
     check_names(names, rows, "row")
     cells = {
         name: [rows[name] | {"seed": base.seed + n} for n in range(seeds)] for name in rows if name in (names or rows)
     }
-    ledger = Ledger(out, settings, overwrite, rows, inputs.fingerprint(), Inputs(test, [], []).fingerprint())
+    run_file = out.resume(base.storage, EXPERIMENTS_FILE)
+    adopt_ledger_1(out, run_file, settings, rows, hash_of_data(inputs), hash_of_data(Inputs(test, [], [])))
+    data = {
+        "training data": records_fingerprint(inputs.records),
+        "validation data": records_fingerprint(inputs.validation),
+        "test data": records_fingerprint(test),
+        "vocabulary": fingerprint(concept.row() for concept in inputs.concepts),
+        "MeSH encoder": fingerprint(map(checksum, sorted(Path(mesh_encoder).glob("*.safetensors")))),
+    }
+    run_file.check({"command": "experiments", "--mesh-encoder": mesh_encoder} | base.model_dump(), data)
+    ledger = Ledger(out.path, run_file)
+    (out.path / RUN_FILE).unlink(missing_ok=True)  # Another command's, which --overwrite has given up.
     done = [result.settings for result in ledger.results]
     pending = [cell for by_seed in zip(*cells.values(), strict=True) for cell in by_seed if cell not in done]
-    with ledger.parent_run(base.experiment, f"experiments {out.name}") as parent:
+    with start_run(base.experiment, f"experiments {out.path.name}", run_file.mlflow_run) as parent:
+        run_file.write(parent.id)
         if pending:
             with cluster.connect(base.workers):
                 plan = placement.acquire(base, base.workers, len(pending))
-                check_nodes(ledger, base.storage)
+                check_nodes(out.path, run_file)
                 fixed = settings | {"head": "paper", "encoder": choose_encoder(base, plan.gpus > 0).encoder}
                 for encoder in dict.fromkeys(cell.get("encoder", fixed["encoder"]) for cell in pending):
                     share_work(fixed | {"encoder": encoder}, inputs, [cell["strategy"] for cell in pending])
-                trials = Trials(ledger, parent, fixed, functools.partial(next, iter(pending), None))
-                trials.run(
-                    inputs,
-                    None,
-                    functools.partial(_test, test),
-                    plan,
-                    scratch,
-                    False,
-                    len(done) + len(pending),
-                )
+                shared = Shared(fixed, inputs, ledger, plan, functools.partial(_test, test))
+                Trials(shared, parent, out.scratch).run_each(pending)
         if failed := [result for result in ledger.results if result.state == "failed"]:
             raise UserError(f"{len(failed)} trial(s) failed, and the same command tries them again: {failed[0].error}")
-
-        def outcome(cell: Settings) -> Outcome:
-            folder = next(ledger.folder_of(result) for result in ledger.results if result.settings == cell)
-            return dict(json.loads((folder / "test.json").read_bytes()))
-
-        outcomes = {name: [outcome(cell) for cell in by_seed] for name, by_seed in cells.items()}
+        outcomes = {name: [_outcome(ledger, cell) for cell in by_seed] for name, by_seed in cells.items()}
         report = _report(outcomes, len(test))
-        (out / "report.md").write_text(report, encoding="utf-8")
-        parent.attach(out / "report.md")
-        if len(shown := {noise: outcomes[name] for noise, name in NOISE_ROWS.items() if name in outcomes}) > 1:
-            measures = {"micro-F1": "micro_f1", "macro-F1": "macro_f1"}
-            figure = plot_noise(
-                {t: {n: [o[m]["mean"] for o in runs] for n, runs in shown.items()} for t, m in measures.items()}
-            )
-            figure.savefig(out / "noise.png", dpi=110)
-            parent.attach(out / "noise.png")
-    say(f"Saved {out / 'report.md'}. {how_to_open()}")
+        write_bytes(out.path / "report.md", report.encode())
+        parent.attach(out.path / "report.md")
+        if _draw_noise(outcomes, out.path / "noise.png"):
+            parent.attach(out.path / "noise.png")
+    say(f"Saved {out.path / 'report.md'}. {how_to_open()}")
     return report
 
 
+def _outcome(ledger: Ledger, cell: Settings) -> Outcome:
+    number = next(result.number for result in ledger.results if result.settings == cell)
+    return dict(json.loads((ledger.folder_of(number) / "test.json").read_bytes()))
+
+
+def _draw_noise(outcomes: dict[str, list[Outcome]], path: Path) -> bool:
+    """Returns whether there are noise fractions to compare."""
+    by_noise = {noise: outcomes[name] for noise, name in NOISE_ROWS.items() if name in outcomes}
+    if len(by_noise) < 2:
+        return False
+    scores = {
+        title: {noise: [run[measure]["mean"] for run in runs] for noise, runs in by_noise.items()}
+        for title, measure in (("micro-F1", "micro_f1"), ("macro-F1", "macro_f1"))
+    }
+    plot_noise(scores).savefig(path, dpi=110)
+    return True
+
+
 def _test(test: list[Record], job: Job, best: Validation, folder: Path) -> None:
-    job.finish(best)
+    calibrate(job, best)
     test = in_terms_of(job.tagger.vocabulary.concepts, test)
     tags = job.tagger.tag(record.text for record in test)
     samples = bootstrap_micro_f1(compare(test, tags), len(test)).mean(1)

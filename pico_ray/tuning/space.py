@@ -1,31 +1,18 @@
-"""Search spaces, and the settings that they propose."""
+"""Search spaces: reading and checking them."""
 
-import itertools
-import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
-import optuna
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
-from pico_ray.config import Config, build_config, check_names, read_yaml
+from pico_ray.config import Config, Settings, build_config, check_names, read_yaml
 from pico_ray.errors import UserError
 
-Settings = dict[str, Any]
+DEFAULT_TRIALS = 20
 _PACKAGE = Path(__file__).parents[1]
 _KINDS = ("choice", "grid", "uniform", "loguniform")
 _WHOLE_SWEEP = ("workers", "gpus_per_worker", "device", "experiment", "storage", "restarts", "wait_minutes")
-_WHOLE_NUMBERS = (
-    "epochs",
-    "batch_size",
-    "trainable_layers",
-    "window",
-    "patience",
-    "seed",
-    "validate_every",
-    "validation_limit",
-)
 
 
 class Dimension(BaseModel):
@@ -70,6 +57,11 @@ class Space(BaseModel):
         return build_config("finetune", {"strategy": "li"} | self.config)
 
     @property
+    def budget(self) -> int | None:
+        """In trials. A grid or a time limit ends by itself."""
+        return self.trials or (None if self.minutes or self.search == "grid" else DEFAULT_TRIALS)
+
+    @property
     def searched(self) -> dict[str, Dimension]:
         """All but the threshold, which needs no training of its own."""
         return {key: dimension for key, dimension in self.space.items() if key != "threshold"}
@@ -83,7 +75,7 @@ class Space(BaseModel):
             return [round(low + (high - low) * step / 40, 6) for step in range(41)]
         return sorted({float(value) for value in dimension.values})
 
-    def settle(self, pick: Any) -> Settings:
+    def settle(self, pick: Callable[[str, Dimension], Any]) -> Settings:
         """One trial's settings, given `pick(key, dimension)`. It is not asked for a key whose condition fails."""
         settings: Settings = {}
         defaults = {key: field.default for key, field in Config.model_fields.items()} | self.config
@@ -150,64 +142,3 @@ def _check(space: Space) -> None:
             ]
         if key == "threshold" and None in dimension.values:
             raise UserError("Each threshold must be a number.")
-
-
-class Search:
-    """Proposes settings that have not been tried, and learns from their scores."""
-
-    def __init__(self, space: Space, seed: int) -> None:
-        optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self._space = space
-        self._study = optuna.create_study(
-            direction="maximize", sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=6)
-        )
-        self._open: list[tuple[Settings, optuna.Trial]] = []
-        self._tried: list[Settings] = []
-        lists = {key: d.values for key, d in space.searched.items() if d.grid or space.search == "grid"}
-        self._grid: Iterator[Settings] = itertools.cycle(
-            dict(zip(lists, row, strict=True)) for row in itertools.product(*lists.values())
-        )
-        self._grid_size = math.prod(map(len, lists.values()))
-
-    def ask(self) -> Settings | None:
-        """None when nothing new turns up. `grid` values take turns, and Optuna chooses the others."""
-        for _ in range(self._grid_size):
-            fixed = next(self._grid)
-            for _ in range(1 if self._space.search == "grid" else 50):
-                trial = self._study.ask()
-                settings = self._settle(trial, fixed)
-                if settings not in self._tried:
-                    self._tried.append(settings)
-                    self._open.append((settings, trial))
-                    return settings
-                # A repeat counts as a poor result, which steers the sampler to what it has not tried.
-                self._study.tell(trial, 0.0)
-        return None
-
-    def tell(self, settings: Settings, score: float) -> None:
-        """Record a score, also for settings that an earlier sitting proposed."""
-        self._study.tell(self.take_up(settings), score)
-
-    def take_up(self, settings: Settings) -> optuna.Trial:
-        """Count these settings as proposed."""
-        trial = next((trial for proposed, trial in self._open if proposed == settings), None)
-        if not trial:
-            self._study.enqueue_trial(settings)
-            self._settle(trial := self._study.ask(), {})
-            self._tried.append(settings)
-            self._open.append((settings, trial))
-            next(self._grid)
-        return trial
-
-    def _settle(self, trial: optuna.Trial, fixed: Settings) -> Settings:
-        def pick(key: str, dimension: Dimension) -> Any:
-            if key in fixed:
-                return fixed[key]
-            if not dimension.bounds:
-                return trial.suggest_categorical(key, dimension.values)
-            low, high = dimension.bounds
-            if key in _WHOLE_NUMBERS:
-                return trial.suggest_int(key, int(low), int(high), log=bool(dimension.loguniform))
-            return float(f"{trial.suggest_float(key, low, high, log=bool(dimension.loguniform)):.3g}")
-
-        return self._space.settle(pick)

@@ -12,7 +12,7 @@ import torch
 from ray.autoscaler._private.fake_multi_node.node_provider import FAKE_HEAD_NODE_ID, FAKE_HEAD_NODE_TYPE
 
 import pico_ray
-from pico_ray.examples import example_records
+from pico_ray.data.examples import example_records
 
 ROOT = Path(__file__).parents[2]
 # Each line of input adds a second node, or takes it away.

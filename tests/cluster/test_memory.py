@@ -8,7 +8,7 @@ from ray._common.utils import get_system_memory
 from ray._private.utils import get_used_memory
 
 import pico_ray
-from pico_ray.examples import example_records
+from pico_ray.data.examples import example_records
 
 ROOM = 6 * 10**9
 

@@ -13,8 +13,9 @@ import requests
 from mlflow import MlflowClient
 
 import pico_ray
-from pico_ray import UserError, preflight
-from pico_ray.examples import example_records
+from pico_ray import UserError
+from pico_ray.data.examples import example_records
+from pico_ray.runtime import preflight
 
 ROOT = Path(__file__).parents[2]
 PROGRAMS = Path(sys.executable).parent
@@ -33,8 +34,10 @@ sys.stdin.read()
 """
 CHECKS = """
 import sys
-from pico_ray import UserError, cluster, preflight
-from pico_ray.storage import Storage
+from pico_ray import UserError
+from pico_ray.runtime import cluster
+from pico_ray.runtime import preflight
+from pico_ray.runtime.storage import Storage
 with cluster.connect():
     for check, target in (preflight.check_storage, Storage(sys.argv[1])), (preflight.check_tracking, sys.argv[2]):
         try:

@@ -4,7 +4,7 @@ import sys
 
 SCRIPT = """
 import contextlib, os, psutil
-from pico_ray import cluster
+from pico_ray.runtime import cluster
 with cluster.connect():
     import ray
     assert ray.get(ray.remote(lambda: os.environ["HOME"]).remote()) == os.environ["HOME"]

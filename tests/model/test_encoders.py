@@ -4,12 +4,13 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pico_ray.batching.batch import Batch
-from pico_ray.batching.examples import Windower
 from pico_ray.config import build_config
-from pico_ray.model.encoders import PackedBert, StockEncoder, load_encoder
+from pico_ray.data.tokens import Windower
+from pico_ray.model.batch import Batch
+from pico_ray.model.encoders import PackedBert, StockEncoder
 from pico_ray.model.heads import add_noise
 from pico_ray.model.layers import dropout
+from pico_ray.model.loading import load_encoder
 
 TEXTS = ["asthma", "a trial of metformin in people with type 2 diabetes", "usual care", "routine care", ""]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]

@@ -4,11 +4,11 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pico_ray.batching.batch import Batch, Segments
-from pico_ray.batching.stream import Step
 from pico_ray.model import layers
+from pico_ray.model.batch import Batch, Segments
 from pico_ray.model.layers import Compiled, Layer, after_attention, attend
 from pico_ray.training.engines import Engine
+from pico_ray.training.stream import Step
 
 LENGTHS = [5, 64, 2, 2, 33]
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")

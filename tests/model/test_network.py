@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from pico_ray.batching.batch import Batch
-from pico_ray.examples import example_records
+from pico_ray.data.examples import example_records
+from pico_ray.model.batch import Batch
 
 
 def test_the_loss_is_binary_cross_entropy_over_annotated_aspects_and_other_folds(make_job):

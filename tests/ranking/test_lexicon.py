@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pico_ray.ranking.lexicon import Lexicon
-from pico_ray.ranking.words import abbreviations, read_words
+from pico_ray.ranking.stems import abbreviations, read_stems
 from pico_ray.vocabulary import Concept
 
 CONCEPTS = [
@@ -17,7 +17,7 @@ LEXICON = Lexicon(CONCEPTS, np.ones(1, np.float32))
 
 
 def found(text, lexicon=LEXICON):
-    words = read_words(text)
+    words = read_stems(text)
     runs = zip(*lexicon.mentions(words), strict=True)
     return [(concept, text[words.ranges[start, 0] : words.ranges[end - 1, 1]]) for concept, start, end in runs]
 
@@ -45,7 +45,7 @@ def test_abbreviations(text, expected):
 
 
 def test_cover_is_the_share_of_the_best_term():
-    counts = LEXICON.stem_counts(read_words("NIDDM\n\nDisease of a kidney"))
+    counts = LEXICON.stem_counts(read_stems("NIDDM\n\nDisease of a kidney"))
     assert LEXICON.best_cover(counts[0]) == pytest.approx([1, 2 / 3, 0, 0])
     assert LEXICON.best_cover(counts[1]) == pytest.approx([1, 0, 0, 0])
 

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 import pico_ray
-from pico_ray.batching.batch import Batch
 from pico_ray.config import build_config
+from pico_ray.data.examples import example_records
 from pico_ray.errors import UserError
-from pico_ray.examples import example_records
+from pico_ray.evaluation.comparison import evaluate
+from pico_ray.model.batch import Batch
 from pico_ray.records import parse_record
-from pico_ray.tagging.evaluation import evaluate
 from pico_ray.training import loop
 from pico_ray.training.engines import Engine
 
@@ -52,15 +52,15 @@ def test_each_head_learns_and_survives_saving(make_job, train, tmp_path, setting
     ],
     ids=["patience", "artificial half", "warm-up", "default of pretrain"],
 )
-def test_when_a_run_that_only_gets_worse_stops(make_job, settings, last_epoch):
+def test_when_a_run_that_only_gets_worse_stops(make_job, monkeypatch, settings, last_epoch):
     job, events = make_job(**{"head": "paper", "epochs": 10, "patience": 2, "batch_size": 48} | settings), []
 
     def ever_worse(done):
         return loop.Validation(done, {"validation_micro_f1": 1 / done}, 0.5)
 
-    job.validator = lambda engine: ever_worse
+    monkeypatch.setattr(loop, "validator", lambda job, engine: ever_worse)
     best = loop.train(job, Engine(job.network), job.stream(), job.examples_in_memory() * 10, events.append)
-    assert (best.real_done, events[-1].real_done) == (1, last_epoch)
+    assert (best.step, events[-1].step) == (1, last_epoch)
 
 
 def test_a_fifth_is_held_out_and_copies_of_a_text_stay_together(make_job):

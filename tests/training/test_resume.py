@@ -14,17 +14,18 @@ from mlflow import MlflowClient
 
 import pico_ray
 from pico_ray import console
-from pico_ray.batching.stream import Step
 from pico_ray.config import build_config
+from pico_ray.data.examples import example_records
 from pico_ray.errors import UserError
-from pico_ray.examples import example_records
 from pico_ray.records import parse_record
-from pico_ray.storage import Storage
+from pico_ray.runtime.output_dir import OutputDir
+from pico_ray.runtime.storage import Storage
 from pico_ray.training import checkpoints as store
 from pico_ray.training import engines, loop, runs
 from pico_ray.training.checkpoints import Checkpoints, State
 from pico_ray.training.engines import Engine
 from pico_ray.training.inputs import Inputs
+from pico_ray.training.stream import Step
 
 # Three batches an epoch, with dropout, noise and artificial batches.
 RANDOM = {"head": "paper", "strategy": "li", "noise_fraction": 0.3, "epochs": 4, "batch_size": 16, "patience": 1}
@@ -49,8 +50,8 @@ def finetune(encoder, tmp_path, monkeypatch):
             "finetune", {"encoder": encoder, "device": "cpu", "precision": "fp32"} | RANDOM | settings
         )
         records, held = ([parse_record(row) for row in example_records(*how)] for how in ((count, 1), (validation, 2)))
-        (tmp_path / out).mkdir(exist_ok=True)
-        runs.finetune(config, Inputs(records, held, []), tmp_path / out, tmp_path, overwrite)
+        with (folder := OutputDir(tmp_path / out, overwrite)).lock():
+            runs.finetune(config, Inputs(records, held, []), folder)
         return pico_ray.load(tmp_path / out, "cpu").network.state_dict()
 
     return run
@@ -61,7 +62,7 @@ def interrupted(finetune, monkeypatch):
     def run(at=5, number=signal.SIGTERM, **settings):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             before_update(
-                patch, lambda step: (step.real_done, step.artificial) == (at, False) and signal.raise_signal(number)
+                patch, lambda step: (step.number, step.artificial) == (at, False) and signal.raise_signal(number)
             )
             finetune(**settings)
 
@@ -78,7 +79,7 @@ def test_a_run_that_stops_after_every_batch_is_the_unbroken_run(make_job, tmp_pa
     unbroken, broken = [], []
     expected, job = sitting(None, unbroken)
     last, checkpoints = job.network.learnt_weights(), Checkpoints(Storage(str(tmp_path)), None, lambda: True)
-    for _ in range(unbroken[-1].real_done - 1):
+    for _ in range(unbroken[-1].step - 1):
         with pytest.raises(loop.Stopped):
             sitting(checkpoints, broken)
     assert len(os.listdir(tmp_path / "checkpoint")) == 2
@@ -87,7 +88,7 @@ def test_a_run_that_stops_after_every_batch_is_the_unbroken_run(make_job, tmp_pa
     # Once training is over, its checkpoint gives the result without another update.
     best, _ = sitting(checkpoints, broken)
     assert same(best.weights, expected.weights)
-    scores = [[(e.real_done, e.metrics) for e in events if type(e) is loop.Validation] for events in (unbroken, broken)]
+    scores = [[(e.step, e.metrics) for e in events if type(e) is loop.Validation] for events in (unbroken, broken)]
     assert scores[0] == scores[1]
 
 
@@ -175,8 +176,8 @@ def test_a_damaged_checkpoint_is_passed_over(tmp_path, capfd, damage):
 def test_a_stored_checkpoint_opens_whole(make_job):
     """The file was written at format 1, and is never rebuilt."""
     state = Checkpoints(Storage(str(Path(__file__).parents[1] / "stored/run-1")), None).latest()
-    assert (state.real_done, state.stale, state.skipped, state.over) == (7, 2, 1, False)
-    assert (state.best.real_done, state.best.score, state.best.threshold) == (3, 0.5, 0.25)
+    assert (state.step, state.stale, state.skipped, state.over) == (7, 2, 1, False)
+    assert (state.best.step, state.best.score, state.best.threshold) == (3, 0.5, 0.25)
     assert state.best.weights["head.bias"].tolist() == [4.0]
     assert {name: tensor.item() for name, tensor in state.engine.items()} == {
         f"{part}/head.bias": number for number, part in enumerate(["weights", "exp_avg", "exp_avg_sq", "step"])
@@ -214,7 +215,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(finetune, tmp_path, monkeyp
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch, pytest.raises(UserError, match=r"No space left on device.*last checkpoint"):
-        before_update(patch, lambda step: step.real_done == 6 and patch.setattr(os, "fsync", full))
+        before_update(patch, lambda step: step.number == 6 and patch.setattr(os, "fsync", full))
         finetune(checkpoint_seconds=0)
     assert len(os.listdir(tmp_path / "out/checkpoint")) == 2
     assert same(finetune(), finetune("unbroken"))
@@ -237,7 +238,7 @@ def test_an_update_that_is_not_finite_changes_nothing(make_job, poison):
 def test_one_bad_batch_is_skipped_and_a_diverged_run_stops(finetune, tmp_path, monkeypatch, capfd):
     with monkeypatch.context() as patch:
         share = Engine._pass
-        patch.setattr(Engine, "_pass", lambda *a: share(*a) * (torch.nan if a[2].real_done == 7 else 1))
+        patch.setattr(Engine, "_pass", lambda *a: share(*a) * (torch.nan if a[2].number == 7 else 1))
         assert all(tensor.isfinite().all() for tensor in finetune("once").values())
     assert "Skipped 1 update" in capfd.readouterr().err
     with pytest.raises(UserError, match="lower learning_rate"):

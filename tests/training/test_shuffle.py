@@ -8,19 +8,19 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from pico_ray.batching.examples import Windower
-from pico_ray.batching.stream import Stream
 from pico_ray.config import Config
-from pico_ray.corpus import sorting
-from pico_ray.corpus.tasks import Pool
+from pico_ray.data import sorting
+from pico_ray.data.examples import example_records
+from pico_ray.data.tasks import Pool
+from pico_ray.data.tokens import Windower
 from pico_ray.errors import UserError
-from pico_ray.examples import example_records
 from pico_ray.records import parse_record
-from pico_ray.storage import Storage
+from pico_ray.runtime.storage import Storage
 from pico_ray.training import split
 from pico_ray.training.inputs import Inputs, read_inputs
 from pico_ray.training.rows import RowsOnStorage, write_rows
 from pico_ray.training.shuffle import Corpus
+from pico_ray.training.stream import Stream
 from pico_ray.vocabulary import Concept
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from pico_ray.errors import UserError
 from pico_ray.training.events import Saved, Started, as_plain
-from pico_ray.training.supervision import Losses
+from pico_ray.training.ray_train.supervision import Losses
 
 LOST = {"lost": "its node ran out of memory."}
 

@@ -8,14 +8,16 @@ import pytest
 import ray
 import torch
 
+from pico_ray.data.examples import example_records
 from pico_ray.errors import UserError
-from pico_ray.examples import example_records
-from pico_ray.placement import Plan
-from pico_ray.storage import Storage
+from pico_ray.runtime.placement import Plan
+from pico_ray.runtime.storage import Storage
+from pico_ray.training.calibration import calibrate
 from pico_ray.training.checkpoints import Checkpoints
 from pico_ray.training.events import Progress, Saved, Started
-from pico_ray.training.group import train_on_workers
 from pico_ray.training.loop import Stopped, train_here
+from pico_ray.training.ray_train import group
+from pico_ray.training.ray_train.group import train_on_workers
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")
 # 49 of them are trained on, which neither 2 nor 3 divides, and the last batch has a single record.
@@ -29,7 +31,7 @@ def processes(title):
 
 
 def placement_groups():
-    return [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
+    return [entry for entry in ray.util.placement_group_table().values() if entry["state"] != "REMOVED"]
 
 
 @pytest.mark.parametrize(
@@ -47,18 +49,19 @@ def test_a_run_moves_between_one_process_and_workers(make_job, tmp_path, workers
         job = make_job(rows, **settings)
         job.place(torch.device("cpu"))
         with contextlib.suppress(Stopped):
-            return job, job.finish(train_here(job, lambda event: None, checkpoints))
+            return job, calibrate(job, train_here(job, lambda event: None, checkpoints)).result
 
     start, (unbroken, expected) = make_job(rows, **settings).network.learnt_weights(), alone()
     checkpoints, events = Checkpoints(Storage(str(tmp_path)), None, lambda: True), []
     alone(checkpoints), alone(checkpoints)
     checkpoints.stop_wanted = lambda: False
     together = make_job(rows, **settings)
-    result = train_on_workers(Plan(workers), "test", tmp_path, together, events.append, checkpoints)
-    assert events[0].real_done == 2
+    calibration = train_on_workers(Plan(workers), "test", tmp_path, together, events.append, checkpoints)
+    result = calibration.result
+    assert events[0].step == 2
     # Without their last checkpoint, one process does the workers' last batch again.
     (tmp_path / "checkpoint" / checkpoints.names()[-1]).unlink()
-    assert checkpoints.latest().real_done == expected.real_done - 1
+    assert checkpoints.latest().step == expected.step - 1
 
     for job in (together, alone(checkpoints)[0]):
         for name, weights in unbroken.network.learning_parameters():
@@ -67,14 +70,14 @@ def test_a_run_moves_between_one_process_and_workers(make_job, tmp_path, workers
                 difference = job.network.get_parameter(name) - weights
                 assert difference.norm() <= 0.01 * (weights - start[name]).norm() + 1e-7, name
     assert result.score == pytest.approx(expected.score, abs=0.03)
-    assert together.tagger.threshold == result.threshold and together.curves
+    assert together.tagger.threshold == result.threshold and calibration.records
     assert (together.tagger.ranker is None) == (settings["head"] == "paper")
     assert {"loss", "tokens_per_second", "data_wait_share"} <= next(
         e for e in events if type(e) is Progress
     ).metrics.keys()
 
 
-def test_a_group_that_dies_with_its_controller_is_replaced(make_job, tmp_path, capfd):
+def test_a_group_that_dies_with_its_controller_is_replaced(make_job, tmp_path, monkeypatch, capfd):
     """The group takes every CPU, so a new one fits only if the dead one's placement group is given back."""
     job, events = make_job(ROWS, head="paper", epochs=40, patience=None, checkpoint_seconds=0), []
     whole_cluster = Plan(1, int(ray.cluster_resources()["CPU"]))
@@ -85,10 +88,10 @@ def test_a_group_that_dies_with_its_controller_is_replaced(make_job, tmp_path, c
                 process.kill()
         events.append(event)
 
-    finish, held = job.finish, []
-    job.finish = lambda best: (held.extend(placement_groups()), finish(best))[1]
+    held = []
+    monkeypatch.setattr(group, "calibrate", lambda *given: (held.extend(placement_groups()), calibrate(*given))[1])
     train_on_workers(whole_cluster, "test", tmp_path, job, report, Checkpoints(Storage(str(tmp_path)), None))
-    first, second = (event.real_done for event in events if type(event) is Started)
+    first, second = (event.step for event in events if type(event) is Started)
     assert first == 0 < second and events[-1].over
     assert "A worker was lost" in capfd.readouterr().err
     assert held == [], "the tagger is calibrated after the group has let go"
@@ -104,11 +107,11 @@ def test_a_stop_takes_a_checkpoint_and_frozen_layers_are_encoded_once(make_job, 
         return frozen(batch)
 
     job.network.encoder.frozen = counted
-    checkpoints = Checkpoints(Storage(str(tmp_path)), None, lambda: any(event.real_done >= 3 for event in events))
+    checkpoints = Checkpoints(Storage(str(tmp_path)), None, lambda: any(event.step >= 3 for event in events))
     log.touch()
     with pytest.raises(Stopped):
         train_on_workers(Plan(2), "test", tmp_path, job, events.append, checkpoints)
-    assert 3 <= checkpoints.latest().real_done == events[-1].real_done < 2000
+    assert 3 <= checkpoints.latest().step == events[-1].step < 2000
     assert len(log.read_text()) <= len(ROWS) + job.data.vocabulary.output_count
 
 

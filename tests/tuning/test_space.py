@@ -1,8 +1,12 @@
 import pytest
+from ray.tune.search import Searcher
 
 from pico_ray.config import build_config
 from pico_ray.errors import UserError
-from pico_ray.tuning.space import Search, load_space
+from pico_ray.runtime.output_dir import OutputDir
+from pico_ray.tuning.ledger import Ledger
+from pico_ray.tuning.search import Search
+from pico_ray.tuning.space import load_space
 
 GRID = """search: grid
 space:
@@ -20,47 +24,63 @@ def load(tmp_path):
     return run
 
 
-def proposals(search, most=30):
-    found = []
-    while len(found) < most and (settings := search.ask()) is not None:
-        search.tell(settings, len(found) % 7 / 10)
-        found.append(settings)
-    return found
+@pytest.fixture
+def proposals(tmp_path):
+    """The settings that a search proposes, after any that have finished."""
+
+    def run(space, finished=()):
+        ledger = Ledger(tmp_path, OutputDir(tmp_path).resume())
+        for settings in finished:
+            ledger.close(ledger.open(settings))
+        search, found = Search(space, ledger), []
+        while len(found) < 30 and (proposal := search.suggest(str(len(found)))) != Searcher.FINISHED:
+            search.on_trial_complete(str(len(found)), {"score": len(found) % 7 / 10})
+            found.append(proposal["trial"]["settings"])
+        return found
+
+    return run
 
 
 @pytest.mark.parametrize("name", ["quick", "paper", "full"])
-def test_shipped_spaces_search_the_papers_four_settings(name):
+def test_shipped_spaces_search_the_papers_four_settings(proposals, name):
     space = load_space(name, {}, {})
     assert {"dropout", "threshold", "noise_fraction", "strategy"} <= space.space.keys()
     assert space.trials >= 8
-    for settings in proposals(Search(space, 0)):
+    for settings in proposals(space):
         config = build_config("finetune", space.config | settings)
         assert config.strategy != "none" or config.noise_fraction == 0
 
 
-def test_a_grid_repeats_no_training_for_a_threshold_or_for_idle_noise(load):
+def test_a_grid_repeats_no_training_for_a_threshold_or_for_idle_noise(load, proposals):
     space = load(GRID)
     assert space.thresholds == [0.2, 0.5]
-    assert sorted((s["strategy"], s["noise_fraction"]) for s in proposals(Search(space, 0))) == [
+    assert sorted((s["strategy"], s["noise_fraction"]) for s in proposals(space)) == [
         ("li", 0.3),
         ("li", 1),
         ("none", 0),
     ]
 
 
-def test_a_resumed_search_proposes_only_the_rest(load):
-    everything, resumed = proposals(Search(load(GRID), 0)), Search(load(GRID), 0)
-    resumed.tell(everything[1], 0.5)
-    assert sorted(map(str, proposals(resumed))) == sorted(map(str, everything[::2]))
+def test_a_resumed_search_proposes_only_the_rest(load, proposals):
+    first, second, third = proposals(load(GRID))
+    assert proposals(load(GRID), [second]) in ([first, third], [third, first])
 
 
-def test_conditions_ranges_and_fixed_settings(load):
+def test_a_search_keeps_its_budget_repeats_nothing_and_lets_grid_values_take_turns(load, proposals):
+    text = "trials: 8\nspace: {seed: {grid: [1, 2]}, epochs: {choice: [1, 2, 3, 4, 5]}}"
+    found = proposals(load(text))
+    assert [settings["seed"] for settings in found] == [1, 2] * 4
+    rest = proposals(load(text), found[:3])
+    assert len(rest) == 5 and len({tuple(sorted(settings.items())) for settings in found[:3] + rest}) == 8
+
+
+def test_conditions_ranges_and_fixed_settings(load, proposals):
     text = """space:
       trainable_layers: {choice: [0, all]}
       learning_rate: {loguniform: [1e-5, 1e-3], when: {trainable_layers: [all]}}
       epochs: {uniform: [2, 9]}
       dropout: {uniform: [0, 0.5]}"""
-    found = proposals(Search(load(text, dropout=0.2), 0))
+    found = proposals(load(text, dropout=0.2))
     assert {("learning_rate" in s, s["trainable_layers"]) for s in found} == {(False, 0), (True, "all")}
     assert all(
         type(s["epochs"]) is int and 1e-5 <= s.get("learning_rate", 1e-4) <= 1e-3 and "dropout" not in s for s in found

@@ -13,9 +13,11 @@ from mlflow import MlflowClient
 
 import pico_ray
 from pico_ray.config import build_config, read_yaml
+from pico_ray.data.examples import example_records
 from pico_ray.errors import UserError
-from pico_ray.examples import example_records
 from pico_ray.records import parse_record
+from pico_ray.runtime.output_dir import OutputDir
+from pico_ray.runtime.paths import EXPERIMENTS_FILE
 from pico_ray.training.inputs import Inputs
 from pico_ray.tuning import sweep as sweeping
 from pico_ray.tuning.experiments import experiments
@@ -37,8 +39,8 @@ def test_a_sweep_survives_failure_and_interruption_and_logs_its_winner(encoder, 
     space, out = Space(search="grid", config=config, space=dimensions), tmp_path / "out"
 
     def run(data=None):
-        (scratch := tmp_path / f"scratch{len(list(tmp_path.iterdir()))}").mkdir()
-        sweeping.sweep(space, data or inputs(), out, scratch, overwrite=False)
+        with OutputDir(out).lock():
+            sweeping.sweep(space, data or inputs(), OutputDir(out))
 
     def interrupt(ledger, trial):
         note(ledger, trial)
@@ -93,20 +95,25 @@ def test_a_sweep_survives_failure_and_interruption_and_logs_its_winner(encoder, 
     assert json.loads(served.stdout) == pico_ray.load(out).tag(texts)
 
 
-def test_experiments_report_and_resume(encoder, trained, tmp_path):
-    settings, test = (
-        {"encoder": encoder, "epochs": 2, "workers": 1},
-        [parse_record(row) for row in example_records(20, 2)],
-    )
+def test_experiments_report_resume_and_keep_their_trials(encoder, trained, tmp_path):
+    out, test = tmp_path / "out", [parse_record(row) for row in example_records(20, 2)]
 
-    def run(*rows):
-        (scratch := tmp_path / str(len(rows))).mkdir()
-        return experiments(settings, inputs(), test, str(trained), list(rows), 2, tmp_path / "out", scratch, False)
+    def run(*rows, overwrite=False, **changes):
+        settings = {"encoder": encoder, "epochs": 2, "workers": 1} | changes
+        with (folder := OutputDir(out, overwrite)).claim(EXPERIMENTS_FILE):
+            return experiments(settings, inputs(), test, str(trained), list(rows), 2, folder)
+
+    def results():
+        return {path: path.stat().st_mtime_ns for path in out.glob("trials/*/result.json")}
 
     run("BERT-MeSH", "LISAAS")
-    report = run("BERT-MeSH", "LISAAS", "+Noise")
-    assert len(list((tmp_path / "out/trials").glob("*/result.json"))) == 6
+    first = results()
+    with pytest.raises(UserError, match="epochs was 2 and is now 3"):
+        run("BERT-MeSH", epochs=3)
+    run("BERT-MeSH", "LISAAS", overwrite=True)
+    report = run("BERT-MeSH", "LISAAS", "+Noise", accumulation=2)
+    assert len(results()) == 6 and first.items() < results().items()
     assert report.count("| +Noise |") == 4
     assert "±" in report.splitlines()[-1]
     assert report.splitlines()[-1].endswith("] |")
-    assert (tmp_path / "out/noise.png").stat().st_size
+    assert (out / "noise.png").stat().st_size

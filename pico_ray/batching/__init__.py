@@ -1,1 +1,0 @@
-"""From records to batches: tokens, the stream, artificial instances and cached states."""

@@ -1,0 +1,1 @@
+"""From public sources and records to corpora, tokens and words."""

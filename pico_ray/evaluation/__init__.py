@@ -1,0 +1,1 @@
+"""Scoring tags against gold labels."""

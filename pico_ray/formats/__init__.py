@@ -1,0 +1,1 @@
+"""Files to records, and records with their tags to files."""

@@ -1,0 +1,1 @@
+"""Where commands run and write: the machine, the Ray cluster, storage, output folders and MLflow."""

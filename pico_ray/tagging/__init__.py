@@ -1,1 +1,0 @@
-"""Trained taggers: their folder, tagging and evaluation."""
