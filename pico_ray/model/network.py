@@ -109,5 +109,7 @@ class Network(nn.Module):
 
     def learnt_weights(self) -> dict[str, Tensor]:
         """A copy of all that differs from the same network when newly made: everything but the frozen layers."""
-        tensors = (*self.learning_parameters(), *(self.head.named_buffers("head") if self.head else ()))
-        return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors}
+        tensors: dict[str, Tensor] = dict(self.learning_parameters())
+        if self.head:
+            tensors.update(self.head.named_buffers("head"))
+        return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}

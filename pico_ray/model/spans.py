@@ -66,7 +66,7 @@ class WordBatch:
 
 
 def _lay_out(sizes: NDArray[np.int64], places: NDArray[np.int64]) -> tuple[list[tuple[int, int]], NDArray[np.int64]]:
-    """Texts side by side, longest first, cut into grids that hold those which have not ended.
+    """Texts in columns, longest first, cut into grids that hold those which have not ended.
 
     Returns each grid's (steps, texts), and the cell of each word when texts are read forwards and backwards.
     """

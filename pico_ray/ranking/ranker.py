@@ -85,10 +85,12 @@ class Ranker:
         numbers = {aspect: number for number, aspect in enumerate(self.vocabulary.aspects)}
         aspects = np.array([numbers.get(str(concept.aspect), -1) for concept in self.vocabulary.concepts])
         groups = vectors[: self.vocabulary.output_count].split(list(self.vocabulary.outputs.values()))
-        for rows in torch.from_numpy(np.flatnonzero(aspects < 0)).split(4096) if len(groups) > 1 else ():
+        if len(groups) == 1:
+            return np.zeros_like(aspects)
+        for rows in torch.from_numpy(np.flatnonzero(aspects < 0)).split(4096):
             likeness = [(vectors[rows] @ group.T).topk(min(3, len(group))).values.mean(1) for group in groups]
             aspects[rows.numpy()] = torch.stack(likeness).argmax(0).numpy()
-        return np.maximum(aspects, 0)
+        return aspects
 
     @cached_property
     def _handicaps(self) -> Floats:

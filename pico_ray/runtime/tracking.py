@@ -134,9 +134,11 @@ class Run:
         self._outbox.send(self._read_back)
         if self._file and self._file.exists():
             rows = []
-            for line in self._file.read_bytes().splitlines() if step else ():
+            for line in self._file.read_bytes().splitlines():
                 with contextlib.suppress(ValueError):  # A kill may have cut it short.
-                    rows += [row] if (row := json.loads(line))["step"] <= step else []
+                    row = json.loads(line)
+                    if step and row["step"] <= step:
+                        rows.append(row)
             write_json_lines(self._file, rows)
             for row in rows:
                 self._hold(row)

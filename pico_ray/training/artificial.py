@@ -39,9 +39,12 @@ def artificial_texts(vocabulary: Vocabulary, strategy: Strategy, variants: Varia
     for number, concept in enumerate(vocabulary.concepts[: vocabulary.output_count]):
         aspect = str(concept.aspect)
         lead_in = {"lisa": f"{aspect.capitalize()} ", "lisaas": f"{LEAD_INS[aspect]} "}.get(strategy, "")
-        if strategy != "li" and concept.name not in variants:
-            variants[concept.name] = name_variants(concept.name)
-        for name in (concept.name, *(variants[concept.name] if strategy != "li" else ())):
+        names = [concept.name]
+        if strategy != "li":
+            if concept.name not in variants:
+                variants[concept.name] = name_variants(concept.name)
+            names += variants[concept.name]
+        for name in names:
             targets[lead_in + name].append(number)
     return targets
 

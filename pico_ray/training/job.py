@@ -81,7 +81,7 @@ class Job:
         return Stream(len(self.data.rows), self.config, self.striped, rank, world)
 
     def examples(self, stream: Stream, start: int = 0) -> Iterator[Example]:
-        """Those that the stream's rank needs, in its order. A thread reads ahead where they are on storage."""
+        """Those that the stream's rank needs, in its order. A thread prefetches those that are on storage."""
         rows, reads = self.data.rows, stream.reads(self.data.rows.lengths, start)
         if isinstance(rows, RowsInMemory):
             examples = self.examples_in_memory()

@@ -72,9 +72,9 @@ def train(
             return_freed_memory()
         # The workers' clocks differ, and only the first hears of a signal.
         wishes = (checkpoints.due(), checkpoints.stop_wanted()) if checkpoints else (False, False)
-        read, save, stop = engine.agree(meter.due(), *wishes)
+        reading, save, stop = engine.agree(meter.due(), *wishes)
         validating = any(done % period == 0 for period in periods)
-        if not (read or save or stop or validating):
+        if not (reading or save or stop or validating):
             continue
         report(Progress(done, meter.read(), validating))
         if validating:

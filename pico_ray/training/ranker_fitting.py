@@ -136,5 +136,6 @@ def _held_out_candidates(
                 example.fold = int(fold)
             runs = groups_within(token_budget(network.device), range(done, done + size), lambda n: len(examples[n].ids))
             parts += parallel_map(partial(find, finder), runs, network.device)
-            update(done := done + size)
+            done += size
+            update(done)
     return Candidates.joined(parts)

@@ -19,7 +19,7 @@ from pico_ray.runtime.files import write_bytes, write_json
 from pico_ray.runtime.hashing import checksum, fingerprint
 from pico_ray.runtime.output_dir import OutputDir
 from pico_ray.runtime.paths import EXPERIMENTS_FILE, RUN_FILE
-from pico_ray.runtime.tracking import how_to_open, start_run
+from pico_ray.runtime.tracking import Run, how_to_open, start_run
 from pico_ray.tagger.locate import locate_encoder
 from pico_ray.training.calibration import calibrate
 from pico_ray.training.inputs import Inputs, records_fingerprint
@@ -77,31 +77,38 @@ def experiments(
         "vocabulary": fingerprint(concept.row() for concept in inputs.concepts),
         "MeSH encoder": fingerprint(map(checksum, sorted(Path(mesh_encoder).glob("*.safetensors")))),
     }
-    run_file.check({"command": "experiments", "--mesh-encoder": mesh_encoder} | base.model_dump(), data)
-    ledger = Ledger(out.path, run_file)
-    (out.path / RUN_FILE).unlink(missing_ok=True)  # Another command's, which --overwrite has given up.
-    done = [result.settings for result in ledger.results]
-    pending = [cell for by_seed in zip(*cells.values(), strict=True) for cell in by_seed if cell not in done]
-    with start_run(base.experiment, f"experiments {out.path.name}", run_file.mlflow_run) as parent:
-        run_file.write(parent.id)
-        if pending:
-            with cluster.connect(base.workers):
+    asked = {"command": "experiments", "--mesh-encoder": mesh_encoder}
+    run_file.check(asked | base.model_dump(exclude={"encoder"}), data)
+    with cluster.connect(base.workers):
+        encoder = choose_encoder(base, placement.uses_gpus(base.device, placement.capacity())).encoder
+        run_file.check({"encoder": encoder})
+        check_nodes(out.path, run_file)
+        ledger = Ledger(out.path, run_file)
+        (out.path / RUN_FILE).unlink(missing_ok=True)  # Another command's, which --overwrite has given up.
+        done = [result.settings for result in ledger.results]
+        pending = [cell for by_seed in zip(*cells.values(), strict=True) for cell in by_seed if cell not in done]
+        with start_run(base.experiment, f"experiments {out.path.name}", run_file.mlflow_run) as parent:
+            run_file.write(parent.id)
+            if pending:
                 plan = placement.acquire(base, base.workers, len(pending))
-                check_nodes(out.path, run_file)
-                fixed = settings | {"head": "paper", "encoder": choose_encoder(base, plan.gpus > 0).encoder}
-                for encoder in dict.fromkeys(cell.get("encoder", fixed["encoder"]) for cell in pending):
-                    share_work(fixed | {"encoder": encoder}, inputs, [cell["strategy"] for cell in pending])
+                fixed = settings | {"head": "paper", "encoder": encoder}
+                for name in dict.fromkeys(cell.get("encoder", encoder) for cell in pending):
+                    share_work(fixed | {"encoder": name}, inputs, [cell["strategy"] for cell in pending])
                 shared = Shared(fixed, inputs, ledger, plan, functools.partial(_test, test))
                 Trials(shared, parent, out.scratch).run_each(pending)
-        if failed := [result for result in ledger.results if result.state == "failed"]:
-            raise UserError(f"{len(failed)} trial(s) failed, and the same command tries them again: {failed[0].error}")
-        outcomes = {name: [_outcome(ledger, cell) for cell in by_seed] for name, by_seed in cells.items()}
-        report = _report(outcomes, len(test))
-        write_bytes(out.path / "report.md", report.encode())
-        parent.attach(out.path / "report.md")
-        if _draw_noise(outcomes, out.path / "noise.png"):
-            parent.attach(out.path / "noise.png")
-    say(f"Saved {out.path / 'report.md'}. {how_to_open()}")
+            return _conclude(ledger, cells, len(test), parent, out.path)
+
+
+def _conclude(ledger: Ledger, cells: dict[str, list[Settings]], test_records: int, parent: Run, out: Path) -> str:
+    if failed := [result for result in ledger.results if result.state == "failed"]:
+        raise UserError(f"{len(failed)} trial(s) failed, and the same command tries them again: {failed[0].error}")
+    outcomes = {name: [_outcome(ledger, cell) for cell in by_seed] for name, by_seed in cells.items()}
+    report = _report(outcomes, test_records)
+    write_bytes(out / "report.md", report.encode())
+    parent.attach(out / "report.md")
+    if _draw_noise(outcomes, out / "noise.png"):
+        parent.attach(out / "noise.png")
+    say(f"Saved {out / 'report.md'}. {how_to_open()}")
     return report
 
 

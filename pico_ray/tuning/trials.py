@@ -59,8 +59,8 @@ class _Live:
     """Tune ends a trial that has reported no other outcome only when the scheduler says so."""
 
 
-class Trials(tune.Callback):
-    """Tune calls the `on_*` methods in this process."""
+class Trials(tune.Callback, tune.Stopper):
+    """Tune calls it in this process: to tell it of each trial, and to ask whether to stop."""
 
     def __init__(
         self, shared: Shared, parent: Run, scratch: Path, after_each: Callable[[], None] | None = None
@@ -80,7 +80,7 @@ class Trials(tune.Callback):
         self._fit(budget, {}, search_alg=search, scheduler=asha if prune else None, num_samples=-1)
 
     def __reduce__(self) -> Any:
-        # Tune pickles its callbacks for its own restore.
+        # Tune pickles its callbacks and its stopper for its own restore.
         return tune.Callback, ()
 
     def _fit(self, total: int | None, param_space: dict[str, Any], **tuning: Any) -> None:
@@ -104,6 +104,7 @@ class Trials(tune.Callback):
                 name="tune",
                 storage_path=str(self._scratch),
                 callbacks=[self],
+                stop=self,
                 failure_config=tune.FailureConfig(max_failures=shared.config({"strategy": "li"}).restarts),
                 verbose=0,
             ),
@@ -118,12 +119,15 @@ class Trials(tune.Callback):
                 say(f"Stopped. {HOW_TO_CONTINUE}")
                 raise Stopped
 
-    def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
-        if self._interruption.wanted():
-            self._stop_file.touch()
-            # Those that are still setting up have nothing to save.
-            if not any(live.training for live in self._live.values()):
-                raise Stopped
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        return False
+
+    def stop_all(self) -> bool:
+        """After a signal, once the trials have taken their checkpoints. Those that are still setting up have none."""
+        if not self._interruption.wanted():
+            return False
+        self._stop_file.touch()
+        return not any(live.training for live in self._live.values())
 
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         self._follow(trial)

@@ -145,5 +145,6 @@ def _aligned(words: list[str], text: str) -> list[list[int]]:
             at += 1
         if not text.startswith(word, at) and not text.startswith(word := _RESPELLED.get(word, word), at):
             return []
-        ranges.append([at, at := at + len(word)])
+        ranges.append([at, at + len(word)])
+        at += len(word)
     return ranges

@@ -21,8 +21,6 @@ from pico_ray.formats.readers.formats import FORMATS, PLAIN_TEXT, format_of
 from pico_ray.formats.readers.source import Source
 from pico_ray.formats.text import decode
 
-__all__ = ["Source", "find_sources", "note"]
-
 _NOT_RECORDS = re.compile(r"(vocabulary|bad-records)\.|corpus\.json$|(readme|licen[cs]e)\b|~\$", re.IGNORECASE)
 _JSON_RECORD = re.compile(r'"(text|title|abstract|abstractText|protocolSection)"\s*:', re.IGNORECASE)
 _NLM_NAME = re.compile(r"(pubmed|medline)\d+n\d+\.xml")

@@ -23,6 +23,7 @@ def parquet_rows(source: Source, options: ReadOptions) -> Iterator[Row]:
             for batch in file.iter_batches(256):
                 for row in batch.to_pylist():
                     row |= {key: json.loads(row[key]) for key in as_json if row[key] is not None}
-                    yield Row(f"{source.name}, row {(number := number + 1)}", row)
+                    number += 1
+                    yield Row(f"{source.name}, row {number}", row)
         except (ValueError, OverflowError, RecursionError, pyarrow.ArrowException) as error:
             raise UserError(f"{source.name}, row {number + 1}: {str(error).rstrip('.')}.") from None

@@ -132,7 +132,8 @@ def conll_rows(source: Source, options: ReadOptions) -> Iterator[Row]:
             line = line.strip(" \t\n")
             starts = line.startswith(_DOCUMENT_START)
             if document and (starts or not (line or whole_documents)):
-                yield document.row(count := count + 1, options)
+                count += 1
+                yield document.row(count, options)
                 document = None
                 stream.next_record()
             word, *tags = re.split(r" *\t *" if "\t" in line else " +", line)

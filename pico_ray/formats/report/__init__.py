@@ -57,10 +57,12 @@ def _shown(entry: Entry, concepts: dict[tuple[int, str, str], int]) -> dict[str,
         return [len(text[:offset].encode("utf-16-le")) // 2 if astral else offset for offset in offsets]
 
     tags = []
-    for tag in entry.tags["concepts"] if entry.tags else ():
-        number = concepts.setdefault((ASPECTS.index(tag["aspect"]), tag["id"], tag["name"]), len(concepts))
-        tags.append([number, tag["score"], *(units(*entry.characters(tag["evidence"])) if "evidence" in tag else ())])
-    if entry.tags is None:
+    if entry.tags is not None:
+        for tag in entry.tags["concepts"]:
+            number = concepts.setdefault((ASPECTS.index(tag["aspect"]), tag["id"], tag["name"]), len(concepts))
+            evidence = units(*entry.characters(tag["evidence"])) if "evidence" in tag else []
+            tags.append([number, tag["score"], *evidence])
+    else:
         names = entry.record.history.label_names
         for aspect, labels in entry.record.labels.items():
             keys = ((ASPECTS.index(aspect), label, names.get(label, label)) for label in labels)

@@ -66,7 +66,9 @@ class Output:
 
     def spare(self, inputs: Iterable[Path]) -> None:
         """Refuse to replace any of these files, under whatever name."""
-        for file in filter(Path.exists, inputs if self.path.exists() else ()):
+        if not self.path.exists():
+            return
+        for file in filter(Path.exists, inputs):
             if file.samefile(self.path) or file.resolve().is_relative_to(self.path):
                 raise UserError(f"{self.path} exists already, and is an input; give another --out.")
 
