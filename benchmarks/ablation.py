@@ -15,7 +15,7 @@ from pico_ray.config import build_config
 from pico_ray.evaluation.metrics import THRESHOLDS, count_by_threshold, mean_f1
 from pico_ray.ranking.candidates import FEATURES
 from pico_ray.runtime.hardware import choose_device, keep_freed_memory
-from pico_ray.training import ranker_fitting as fitting
+from pico_ray.training import ranker_fitting
 from pico_ray.training.inputs import read_inputs
 from pico_ray.training.job import Job
 from pico_ray.training.loop import train_here
@@ -54,8 +54,8 @@ def main():
     job.cache.recall(examples)
     show("the head alone", tagger.read(texts, examples, THRESHOLDS[0])[0], records)
 
-    with mock.patch.object(fitting, "fit_scorer", wraps=fitting.fit_scorer) as fit:
-        _, held, _ = fitting.fit_ranker(
+    with mock.patch.object(ranker_fitting, "fit_scorer", wraps=ranker_fitting.fit_scorer) as fit:
+        _, held, _ = ranker_fitting.fit_ranker(
             job.network, tagger.windower, tagger.vocabulary, job.data.rows.sample(), job.cache
         )
     scorer, found, aspects, right, folds = fit.call_args.args
@@ -63,7 +63,7 @@ def main():
         torch.manual_seed(0)
         kept = [name not in names and name.removesuffix("_behind") not in names for name in FEATURES]
         blanked = found._replace(features=found.features * kept)
-        show(f"ranker without {group}", fitting.fit_scorer(type(scorer)(), blanked, aspects, right, folds), held)
+        show(f"ranker without {group}", ranker_fitting.fit_scorer(type(scorer)(), blanked, aspects, right, folds), held)
 
 
 if __name__ == "__main__":

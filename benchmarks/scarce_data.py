@@ -54,9 +54,8 @@ def main():
 
     keep_freed_memory()
     concepts = [Concept(label, label, (), aspect) for aspect, label in sorted(removed)]
-    job = Job(
-        choose_encoder(build_config("finetune", {"encoder": options.encoder}), gpu=False), Inputs(records, [], concepts)
-    )
+    config = choose_encoder(build_config("finetune", {"encoder": options.encoder}), gpu=False)
+    job = Job(config, Inputs(records, [], concepts))
     job.place(choose_device("auto"))
     calibrate(job, train_here(job, lambda event: None))
     systems = {"pico_ray": [pico["concepts"] for pico in job.tagger.tag(record.text for record in test)]}

@@ -118,8 +118,13 @@ class OutputDir:
         return []
 
     def _is_ours(self) -> bool:
+        """Whether it is empty, a command's, or a result that was saved or copied there."""
         names = os.listdir(self.path)
-        return not names or LOG_FILE in names or any(map(self._listed_in, (*_MANIFESTS, _COMMIT_FILE)))
+        if not names or LOG_FILE in names or LOCK_FILE in names:
+            return True
+        # A command deletes its working folders, which somebody else's may be named like.
+        has_folders = any((self.path / name).is_dir() for name in names if not name.startswith("."))
+        return not has_folders and any(map(self._listed_in, (*_MANIFESTS, _COMMIT_FILE)))
 
 
 def _remove(path: Path) -> None:

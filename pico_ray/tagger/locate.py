@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -105,8 +104,8 @@ def _copy_from_mlflow(uri: str, description: str, folder: Path) -> None:
     artifact = yaml.safe_load(description)["flavors"].get("python_function", {}).get("artifacts", {}).get("tagger")
     if not artifact:
         raise UserError("That MLflow model is not a tagger.")
-    if (folder / TAGGER_FILE).exists():
-        shutil.rmtree(folder)  # The copy is damaged.
+    for damaged in folder.glob("[!.]*"):
+        damaged.unlink()
     with OutputDir(folder).commit(TAGGER_FILE) as staging, tempfile.TemporaryDirectory(dir=staging) as scratch:
 
         def download(name: str) -> None:

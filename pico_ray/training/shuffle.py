@@ -74,7 +74,9 @@ class Corpus:
         if len(self.data) > 1 or not (folder / CORPUS_FILE).exists():
             return None
         prepare.corpus_shards(folder)  # It refuses a later format, or a corpus that has lost a file.
-        own = prepare.corpus_concepts(folder) if concepts else []
+        if not concepts:
+            return folder
+        own = prepare.corpus_concepts(folder)
         # `prepare` adds the retired headings that it meets.
         same = own[: len(concepts)] == concepts and all(added.aspect == "mesh" for added in own[len(concepts) :])
         return folder if same else None

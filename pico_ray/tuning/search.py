@@ -26,7 +26,7 @@ class Search(OptunaSearch):
 
     def __init__(self, space: Space, ledger: Ledger) -> None:
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self._dimensions, self._ledger = space, ledger
+        self._sweep, self._ledger = space, ledger
         self._unfinished = list(ledger.unfinished.values())
         self._begun = len(ledger.results)
         self._deadline = time.monotonic() + 60 * (space.minutes or math.inf)
@@ -44,7 +44,7 @@ class Search(OptunaSearch):
             self.on_trial_complete(f"earlier {result.number}", {"score": result.score})
 
     def suggest(self, trial_id: str) -> Any:
-        if self._begun >= (self._dimensions.budget or math.inf):
+        if self._begun >= (self._sweep.budget or math.inf):
             return Searcher.FINISHED
         self._begun += 1
         if self._unfinished:
@@ -69,7 +69,7 @@ class Search(OptunaSearch):
         return Searcher, ()
 
     def _new_settings(self, trial_id: str) -> Settings | None:
-        tries = 1 if self._dimensions.search == "grid" else _TRIES_FOR_NEW_SETTINGS
+        tries = 1 if self._sweep.search == "grid" else _TRIES_FOR_NEW_SETTINGS
         for _ in self._grid:
             self._from_grid = self._grid[self._turn % len(self._grid)]
             self._turn += 1
@@ -95,4 +95,4 @@ class Search(OptunaSearch):
                 return trial.suggest_int(key, int(low), int(high), log=bool(dimension.loguniform))
             return float(f"{trial.suggest_float(key, low, high, log=bool(dimension.loguniform)):.3g}")
 
-        return self._dimensions.settle(pick)
+        return self._sweep.settle(pick)

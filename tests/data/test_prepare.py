@@ -116,7 +116,7 @@ def test_a_file_of_nothing_but_bad_lines_is_given_up(write, tmp_path, monkeypatc
 def test_a_killed_command_is_safe_to_run_again(write, tmp_path, command):
     path, out = write("a.jsonl", [{"text": 3}, *good(15_000)]), tmp_path / "out"
     with subprocess.Popen([sys.executable, "-m", "pico_ray", "prepare", path, "--out", out]) as killed:
-        while not any(out.glob(".staged-*/work/bad/*")) and killed.poll() is None:
+        while not any(out.glob(".partial-*/work/bad/*")) and killed.poll() is None:
             time.sleep(0.002)
         killed.kill()
     assert killed.returncode == -signal.SIGKILL

@@ -59,6 +59,12 @@ def test_another_programs_folder_is_refused_whatever_its_files_are_called(tmp_pa
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: '{"mine": true}'}
 
 
+def test_a_saved_tagger_beside_somebodys_folder_is_not_trained_over(tmp_path):
+    save(tmp_path, "weights")
+    (tmp_path / "checkpoint").mkdir()
+    refused(tmp_path, "did not write", True)
+
+
 def test_our_own_folders_that_must_not_be_written_to(tmp_path):
     save(tmp_path / "done", "weights")
     refused(tmp_path / "done", "finished result", False)

@@ -7,37 +7,27 @@ from typing import NamedTuple
 
 from pico_ray.errors import UserError
 from pico_ray.formats.readers.annotations import annotated_table
-from pico_ray.formats.readers.citations import medline_rows, ris_rows
 from pico_ray.formats.readers.columns import CONCEPT_COLUMNS
-from pico_ray.formats.readers.ebm_nlp import PART_KEY, PARTS, release_rows
+from pico_ray.formats.readers.ebm_nlp import PART_KEY, PARTS
 from pico_ray.formats.readers.files import find_sources, note
 from pico_ray.formats.readers.formats import EBM_NLP, XML, format_of
 from pico_ray.formats.readers.keys import as_records
 from pico_ray.formats.readers.options import DEFAULTS, ReadOptions, aspect_of
 from pico_ray.formats.readers.source import Row, Source
-from pico_ray.formats.readers.spans import OTHER_SPANS, brat_rows, conll_rows
-from pico_ray.formats.readers.tables import csv_rows, xlsx_rows
-from pico_ray.records import Record, made_up_id, parse_record
+from pico_ray.formats.readers.spans import OTHER_SPANS
+from pico_ray.records import Record, parse_record
 from pico_ray.vocabulary import Concept, parse_concept
 
 __all__ = [
     "BadRecord",
     "ReadOptions",
     "Source",
-    "brat_rows",
-    "conll_rows",
-    "csv_rows",
     "find_sources",
-    "made_up_id",
-    "medline_rows",
     "other_span_types",
     "read_concepts",
     "read_records",
-    "release_rows",
     "report_span_types",
-    "ris_rows",
     "source_records",
-    "xlsx_rows",
 ]
 
 
