@@ -174,9 +174,9 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return content
 
 
-def gather_settings(file: Path | None, assignments: Iterable[str] | None, **options: Any) -> dict[str, Any]:
-    """What the user asked for: the file, then `--set`, then the options that have a flag of their own."""
-    settings = read_yaml(file) if file else {}
+def gather_settings(assignments: Iterable[str] | None, **options: Any) -> dict[str, Any]:
+    """What the command line asks for: `--set`, then the options that have a flag of their own."""
+    settings: Settings = {}
     for assignment in assignments or ():
         key, equals, value = (part.strip() for part in assignment.partition("="))
         if not equals:

@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from pico_ray.config import CPU_ENCODER, GPU_ENCODER, Config, build_config, gather_settings, read_yaml
+from pico_ray.cli.train import Training
+from pico_ray.config import CPU_ENCODER, GPU_ENCODER, Config, build_config, read_yaml
 from pico_ray.errors import UserError
 from pico_ray.training.runs import choose_encoder
 
@@ -11,9 +12,8 @@ ROOT = Path(__file__).parents[1]
 
 def test_settings_layer_as_defaults_then_file_then_command_line(tmp_path):
     (tmp_path / "c.yaml").write_text("dropout: 0.2\nepochs: 7\nseed: 1\nlearning_rate: 1e-5\nthreshold: 0.4\n")
-    settings = gather_settings(
-        tmp_path / "c.yaml", ["epochs=9", "trainable_layers=2", "threshold=null"], seed=5, workers=None
-    )
+    assignments = ["epochs=9", "trainable_layers=2", "threshold=null"]
+    settings = Training(config_file=tmp_path / "c.yaml", assignments=assignments, seed=5).settings()
     config = build_config("pretrain", settings)
     assert (config.dropout, config.epochs, config.seed, config.learning_rate) == (0.2, 9, 5, 1e-5)
     assert (config.trainable_layers, config.threshold, config.validation_fraction) == (2, None, 0.02)

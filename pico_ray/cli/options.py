@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
@@ -14,9 +13,10 @@ if TYPE_CHECKING:
     from pico_ray.runtime.output_dir import OutputDir
     from pico_ray.tagger.tagger import Tagger
 
+Command = Callable[..., None]
+
 FILES = "Files in any supported format, folders, globs, object-store URIs, or - for standard input."
 Inputs = Annotated[list[str], Argument(metavar="INPUT...", help=FILES)]
-Train = Annotated[list[str], Option(metavar="PATH...", help=f"Labelled records. {FILES}")]
 Model = Annotated[
     str,
     Argument(
@@ -25,20 +25,9 @@ Model = Annotated[
     ),
 ]
 OutFolder = Annotated[str, Option("--out", metavar="DIR", help="The folder to write.")]
-Validation = Annotated[
-    list[str] | None, Option(metavar="PATH...", help="Records to validate on, instead of a share of the data.")
-]
 Vocabulary = Annotated[
     str | None, Option(metavar="FILE", help="A table or JSON Lines of concepts with synonyms, or NLM's descriptor XML.")
 ]
-Encoder = Annotated[str | None, Option(metavar="NAME_OR_DIR", help="A Hugging Face encoder, or a tagger's folder.")]
-ConfigFile = Annotated[
-    Path | None, Option("--config", metavar="FILE.yaml", help="Settings, which the options override.")
-]
-Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="One setting. May be repeated.")]
-Workers = Annotated[int | None, Option(metavar="N", help="DeepSpeed workers, or trials at a time.")]
-Epochs = Annotated[int | None, Option(metavar="N", help="Passes over the data.")]
-Seed = Annotated[int | None, Option(metavar="N", help="Seed of the split and of all else that is random.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a finished result at --out.")]
 Threshold = Annotated[float | None, Option(min=0, max=1, help="Lowest score to report, instead of the tagger's own.")]
 Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="Where to compute.")]
@@ -71,19 +60,24 @@ def _pairs(option: str, values: list[str] | None) -> dict[str, str]:
     return {left.strip().lower(): right.strip() for left, _, right in parts}
 
 
-def reads_files(purpose: "Purpose") -> Callable[[Callable[..., None]], Callable[..., None]]:
+def reads_files(purpose: "Purpose") -> Callable[[Command], Command]:
     """Give a command the options for reading files. It receives them in its parameter `reading`."""
+    return with_options("reading", functools.partial(_read_options, purpose))
 
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        own = [p for p in inspect.signature(command).parameters.values() if p.name != "reading"]
-        _, *added = inspect.signature(_read_options).parameters.values()
+
+def with_options(parameter: str, gather: Callable[..., Any]) -> Callable[[Command], Command]:
+    """Give a command the parameters of `gather` as options. It receives what that returns, in this parameter."""
+
+    def decorate(command: Command) -> Command:
+        own = [p for p in inspect.signature(command).parameters.values() if p.name != parameter]
+        added = inspect.signature(gather).parameters
 
         @functools.wraps(command)
         def run(**given: Any) -> None:
-            reading = _read_options(purpose, **{p.name: given.pop(p.name) for p in added if p.name in given})
-            command(**given, reading=reading)
+            gathered = gather(**{name: given.pop(name) for name in added})
+            command(**given, **{parameter: gathered})
 
-        parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *added)]
+        parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *added.values())]
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {p.name: p.annotation for p in parameters}
         return run

@@ -138,14 +138,14 @@ class Finder:
         offsets: Any,
     ) -> tuple[Ints, Floats, Ints]:
         counts = self.lexicon.stem_counts(words)
-        promise = 0.6 * self.lexicon.best_cover(counts[0]) + 0.8 * cosines
-        promise[mentions.concepts] += 0.3
-        promise[: len(self.trained)] += (
+        first_score = 0.6 * self.lexicon.best_cover(counts[0]) + 0.8 * cosines
+        first_score[mentions.concepts] += 0.3
+        first_score[: len(self.trained)] += (
             0.15 * np.minimum(learnt["head"], 0) + 0.4 * learnt["votes"] + 0.6 * learnt["ridge"]
         )
         concepts = np.concatenate(
             [
-                pool[np.argpartition(-promise[pool], size)[:size]] if len(pool) > size else pool
+                pool[np.argpartition(-first_score[pool], size)[:size]] if len(pool) > size else pool
                 for pool, size in self._pools
             ]
         )
@@ -175,13 +175,13 @@ class Finder:
 
         # A trained concept is compared with trained ones alone, so adding concepts leaves its score as it was.
         group = (aspects[:, None] == aspects) & (seen | ~seen[:, None])
-        likeness = (vectors @ vectors.T).clamp(min=0).fill_diagonal_(0).cpu().numpy() * group
-        score = promise[concepts]
+        similarity = (vectors @ vectors.T).clamp(min=0).fill_diagonal_(0).cpu().numpy() * group
+        score = first_score[concepts]
         values |= {
             "mentioned_rivals": (group & seen & (values["mentions"] > 0)).sum(1),
-            "better_rival": (likeness * (score > score[:, None])).max(1, initial=0),
-            "mentioned_rival": (likeness * (values["mentions"] > 0)).max(1, initial=0),
-            "likely_rivals": (np.square(np.square(likeness)) * (seen / (1 + np.exp(-values["head"])))).sum(1),
+            "better_rival": (similarity * (score > score[:, None])).max(1, initial=0),
+            "mentioned_rival": (similarity * (values["mentions"] > 0)).max(1, initial=0),
+            "likely_rivals": (np.square(np.square(similarity)) * (seen / (1 + np.exp(-values["head"])))).sum(1),
         }
         compared = np.array([values[name] for name in _COMPARED], np.float32)
         best = np.array(

@@ -44,7 +44,7 @@ def measure_idf(counts: Matrix) -> Floats:
 
 
 def tf_idf(counts: Matrix, idf: Floats) -> Matrix:
-    """Rows of unit length. Buckets that under two training records share say nothing of likeness, and are left out."""
+    """Rows of unit length. Buckets that under two training records share cannot show similarity, and are left out."""
     weights, of_entries = counts.copy(), idf[counts.indices]
     weights.data = (1 + np.log(weights.data)) * of_entries * (of_entries < idf.max() - 1)
     weights.eliminate_zeros()

@@ -58,7 +58,7 @@ class Ranker:
         found = self.finder.find(texts, batch, states, logits, probabilities)
         aspects, trained = self.finder.aspects[found.concepts], found.concepts < self.vocabulary.output_count
         logits = self.scorer(*map(torch.from_numpy, (found.features, aspects, trained))).mean(0)
-        values = (logits - torch.from_numpy(np.where(trained, 0, self._handicaps[aspects]))).sigmoid().numpy()
+        values = (logits - torch.from_numpy(np.where(trained, 0, self._logit_penalties[aspects]))).sigmoid().numpy()
         return Scores(found.records, found.concepts, aspects, values, found.evidence).where(values >= lowest)
 
     def __getstate__(self) -> dict[str, object]:
@@ -88,12 +88,12 @@ class Ranker:
         if len(groups) == 1:
             return np.zeros_like(aspects)
         for rows in torch.from_numpy(np.flatnonzero(aspects < 0)).split(4096):
-            likeness = [(vectors[rows] @ group.T).topk(min(3, len(group))).values.mean(1) for group in groups]
-            aspects[rows.numpy()] = torch.stack(likeness).argmax(0).numpy()
+            similarity = [(vectors[rows] @ group.T).topk(min(3, len(group))).values.mean(1) for group in groups]
+            aspects[rows.numpy()] = torch.stack(similarity).argmax(0).numpy()
         return aspects
 
     @cached_property
-    def _handicaps(self) -> Floats:
+    def _logit_penalties(self) -> Floats:
         """By aspect, what comes off an untrained concept's logit: the more of them, the more match by chance."""
         trained = np.array(list(self.vocabulary.outputs.values()))
         return np.log(np.bincount(self.finder.aspects) / trained).astype(np.float32)

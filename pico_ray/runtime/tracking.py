@@ -4,9 +4,7 @@ import contextlib
 import json
 import os
 import shlex
-import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +14,7 @@ import yaml
 from pico_ray.console import say
 from pico_ray.errors import UserError, redact
 from pico_ray.runtime.files import write_json_lines
+from pico_ray.runtime.outbox import Outbox
 from pico_ray.runtime.paths import results_folder
 
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
@@ -29,7 +28,6 @@ from mlflow.entities import Metric, Param, RunTag
 # Without this tag, the UI opens on its pages for language-model traces.
 _TRAINING = {"mlflow.experimentKind": "custom_model_development"}
 _SECONDS_BETWEEN_BATCHES = 5
-_SECONDS_BETWEEN_TRIES = 10
 
 
 def tracking_uri() -> str:
@@ -45,72 +43,10 @@ def how_to_open() -> str:
     )
 
 
-class _Outbox:
-    """Makes calls in order. While `probe` fails, the store is down, and they wait."""
-
-    def __init__(self, probe: Callable[[], Any]) -> None:
-        self._probe = probe
-        self._calls: deque[Callable[[], Any]] = deque()
-        self._changed, self._failures, self._closed = threading.Condition(), 0, False
-        threading.Thread(target=self._work, daemon=True).start()
-
-    def send(self, call: Callable[[], Any]) -> None:
-        with self._changed:
-            self._calls.append(call)
-            if len(self._calls) == 1:
-                self._changed.notify_all()
-
-    def flush(self) -> bool:
-        """Wait until all calls are made, or the store is found to be down. Returns whether they were."""
-        with self._changed:
-            failures = self._failures
-            self._changed.notify_all()
-            self._changed.wait_for(lambda: not self._calls or self._failures > failures)
-            return not self._calls
-
-    def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
-
-    def _work(self) -> None:
-        down = False
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._calls or self._closed)
-                if self._closed:
-                    return
-            # The first failure may be the last of an outage, so only a second is the call's own fault.
-            error = _failure(self._calls[0])
-            was_down, down = down, bool(error and _failure(self._probe))
-            if error and not down:
-                error = _failure(self._calls[0])
-            with contextlib.suppress(OSError):
-                if down != was_down:
-                    say("MLflow does not answer; its entries are kept until it does." if down else "MLflow is back.")
-                if error and not down:
-                    say(f"MLflow refused an entry: {error}")
-            with self._changed:
-                self._failures += down
-                if not down:
-                    self._calls.popleft()
-                self._changed.notify_all()
-                if down:
-                    self._changed.wait(_SECONDS_BETWEEN_TRIES)
-
-
-def _failure(call: Callable[[], Any]) -> str | None:
-    try:
-        call()
-    except Exception as error:  # Each store raises its own client's errors.
-        return redact(f"{str(error).strip() or type(error).__name__}".splitlines()[0])
-    return None
-
-
 class Run:
     """Its methods return at once. Metrics also go to `file`, as JSON Lines."""
 
-    def __init__(self, client: MlflowClient, experiment_id: str, id: str, outbox: _Outbox, file: Path | None) -> None:
+    def __init__(self, client: MlflowClient, experiment_id: str, id: str, outbox: Outbox, file: Path | None) -> None:
         self.client, self.experiment_id, self.id, self._outbox, self._file = client, experiment_id, id, outbox, file
         self._metrics: list[Metric] = []
         self._sent_at = 0.0
@@ -227,7 +163,7 @@ def start_run(experiment: str, name: str, resume: str | None = None, file: Path 
     """A run that ends in the state that the block does. It continues the run `resume`, if this store has it."""
     with _store_lock() as artifacts:
         client = _client()
-    outbox = _Outbox(lambda: client.get_experiment_by_name(experiment))
+    outbox = Outbox(lambda: client.get_experiment_by_name(experiment))
     run = Run(client, "", resume or "", outbox, file)
 
     def begin() -> None:

@@ -35,8 +35,7 @@ sys.stdin.read()
 CHECKS = """
 import sys
 from pico_ray import UserError
-from pico_ray.runtime import cluster
-from pico_ray.runtime import preflight
+from pico_ray.runtime import cluster, preflight
 from pico_ray.runtime.storage import Storage
 with cluster.connect():
     for check, target in (preflight.check_storage, Storage(sys.argv[1])), (preflight.check_tracking, sys.argv[2]):

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import precision_recall_fscore_support
 from sklearn.preprocessing import MultiLabelBinarizer
 
-from pico_ray.evaluation import comparison as evaluation
+from pico_ray.evaluation import comparison
 from pico_ray.evaluation.comparison import calibration_error, evaluate
 from pico_ray.evaluation.metrics import count_by_threshold, f1
 from pico_ray.ranking.scores import Scores
@@ -31,7 +31,7 @@ def inputs(table):
 @pytest.fixture(scope="module", autouse=True)
 def few_resamples():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(evaluation, "RESAMPLES", 50)
+        patch.setattr(comparison, "RESAMPLES", 50)
         yield
 
 

@@ -11,7 +11,7 @@ import pico_ray
 from pico_ray.config import build_config
 from pico_ray.data.examples import example_records
 from pico_ray.data.tokens import Windower
-from pico_ray.model import int8 as inference
+from pico_ray.model import int8
 from pico_ray.model.batch import Batch
 from pico_ray.model.encoders import PackedBert
 from pico_ray.model.int8 import Int8Linear, int8_pays
@@ -72,7 +72,7 @@ def test_rounded_vectors_depend_on_neither_batch_nor_thread_nor_copy(encode):
 
 @needs_int8
 def test_a_tagger_that_has_tagged_saves_its_exact_weights(trained, tmp_path, monkeypatch):
-    monkeypatch.setattr(inference, "_NARROWEST", 1)
+    monkeypatch.setattr(int8, "_NARROWEST", 1)
     tagger = pico_ray.load(trained, "cpu")
     tags = tagger.tag(TEXTS[:4])
     assert tagger.network.encoder.int8
