@@ -51,4 +51,4 @@ def from_plain(message: dict[str, Any]) -> Event:
 
 def activity_after(event: Event) -> str:
     """What to tell a user who hears nothing more for a while."""
-    return "Validating" if isinstance(event, Progress) and event.validating else "Training"
+    return "Validating" if isinstance(event, Progress) and event.validating else "Taking a training step"
