@@ -1,12 +1,13 @@
 """Choices that follow from the machine: device, precision, threads and memory allocation."""
 
+import contextlib
 import ctypes
 import os
 import platform
 import re
 import shutil
 import subprocess
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -105,8 +106,22 @@ def parallel_map(work: Callable[[Item], Result], items: Iterable[Item], device: 
         torch.set_num_threads(cores)
 
 
+@contextlib.contextmanager
+def without_onednn() -> Iterator[None]:
+    """For steps whose shapes keep changing, where oneDNN has little to do.
+
+    It keeps a kernel for each of the last 1,024 shapes. These small blocks lie among the activations, and split the
+    memory that a step frees into gaps too short for the next. At two kernels a step, the heap would grow for hours.
+    """
+    before, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.mkldnn.enabled = before
+
+
 def return_freed_memory() -> None:
-    """Hand back the gaps that `keep_freed_memory` leaves, which add up where batches keep changing their shape."""
+    """Hand back the gaps in the heap, for steps that cannot go `without_onednn`."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

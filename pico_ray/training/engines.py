@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING
 
 import torch
@@ -11,7 +12,7 @@ from pico_ray.errors import UserError
 from pico_ray.model.batch import Batch
 from pico_ray.model.network import Network
 from pico_ray.model.torch_private import guard_next_update
-from pico_ray.runtime.hardware import compute_dtype
+from pico_ray.runtime.hardware import compute_dtype, without_onednn
 from pico_ray.training.stream import Step
 
 if TYPE_CHECKING:
@@ -48,7 +49,10 @@ class Engine:
             raise UserError(f"The checkpoint has no weights for {lacking[0]}, so it is of another model.")
         network.load_state_dict(weights, strict=False)
         self.optimizer = make_optimizer(network)
-        self._scaled = compute_dtype(network.config.precision, network.device) == torch.float16
+        dtype = compute_dtype(network.config.precision, network.device)
+        self._scaled = dtype == torch.float16
+        # In fp32 oneDNN does only GELU, which torch does as fast, and the span head's LSTM, which torch does not.
+        self._needs_onednn = dtype != torch.float32 or network.span_head is not None
         first = torch.tensor([_FIRST_SCALE if self._scaled else 1.0, 0.0])
         # The loss scale, and the updates since it last overflowed.
         self._scale, self._good_updates = (
@@ -65,7 +69,8 @@ class Engine:
             group["lr"] = group["peak"] * rate_factor
         if not self.network.training:
             self.network.train()
-        loss = torch.stack([self._pass(batch, step) for batch in batches or self.prepare(step)]).sum()
+        with contextlib.nullcontext() if self._needs_onednn else without_onednn():
+            loss = torch.stack([self._pass(batch, step) for batch in batches or self.prepare(step)]).sum()
         bad = ~self._sum(loss + nn.utils.get_total_norm(self._gradients())).isfinite()
         guard_next_update(self.optimizer, bad, self._scale if self._scaled else None)
         self._step()
