@@ -133,6 +133,31 @@ def test_workers_that_die_as_they_start_count_against_restarts(make_job, tmp_pat
     assert capfd.readouterr().err.count("A worker was lost: its process") == 2
 
 
+@pytest.mark.parametrize(("moment", "losses"), [("on_start", 1), ("on_shutdown", 0)])
+def test_a_kill_for_memory_as_the_group_starts_or_ends(make_job, tmp_path, monkeypatch, capfd, moment, losses):
+    """A call to a worker that the memory monitor has killed may raise this, where Ray Train expects a dead actor."""
+    killed, real = tmp_path / "killed", group.ForgivingTorchConfig().backend_cls
+
+    class KilledGroup(list):
+        def execute_async(self, *_, **__):
+            killed.touch()
+            raise ray.exceptions.OutOfMemoryError("1 worker(s) were killed due to the node running low on memory.")
+
+        execute_single = execute_async
+
+    def kill_once(backend, workers, config):
+        getattr(real, moment)(backend, workers if killed.exists() else KilledGroup(), config)
+
+    class Config(group.ForgivingTorchConfig):
+        backend_cls = type("Backend", (real,), {moment: kill_once})
+
+    monkeypatch.setattr(group, "ForgivingTorchConfig", Config)
+    job, checkpoints = make_job(ROWS, head="paper", epochs=1), Checkpoints(Storage(str(tmp_path)), None)
+    assert train_on_workers(Plan(1), "test", tmp_path, job, print, checkpoints).records and killed.exists()
+    assert capfd.readouterr().err.count("A worker was lost: its node ran out of memory") == losses
+    assert not placement_groups()
+
+
 def test_a_workers_user_error_ends_the_run_without_a_restart(make_job, tmp_path, capfd):
     job = make_job(ROWS, head="paper", learning_rate=1e30, head_learning_rate=1e30)
     with pytest.raises(UserError, match=r"^The loss is no longer a number"):

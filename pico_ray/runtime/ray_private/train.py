@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray
-from ray.train.torch import TorchTrainer
+from ray.exceptions import OutOfMemoryError
+from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.torch.config import _TorchBackend
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.exceptions import WorkerGroupStartupFailedError
 from ray.train.v2._internal.execution import context
@@ -23,6 +25,20 @@ from pico_ray.runtime import cluster
 def silence_reports() -> None:
     """Each worker would log every report in full."""
     context.logger.setLevel(logging.WARNING)
+
+
+class _ForgivingBackend(_TorchBackend):
+    def on_shutdown(self, worker_group: Any, backend_config: Any) -> None:
+        with contextlib.suppress(OutOfMemoryError):
+            super().on_shutdown(worker_group, backend_config)
+
+
+class ForgivingTorchConfig(TorchConfig):
+    """Ray shuts a group down although a worker has died, unless the memory monitor killed it: that ends the run."""
+
+    @property
+    def backend_cls(self) -> type[_TorchBackend]:
+        return _ForgivingBackend
 
 
 class OnFailedStart(ControllerCallback):

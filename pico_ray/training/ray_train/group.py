@@ -17,15 +17,14 @@ from typing import Any
 
 import torch
 from ray.exceptions import OutOfMemoryError, RayActorError
-from ray.train import FailureConfig, RunConfig, ScalingConfig
-from ray.train.torch import TorchConfig
+from ray.train import ControllerError, FailureConfig, RunConfig, ScalingConfig
 
 from pico_ray.console import Activity, say, waiting
 from pico_ray.errors import UserError
 from pico_ray.runtime import cluster, placement
 from pico_ray.runtime.hardware import keep_freed_memory
 from pico_ray.runtime.placement import Plan
-from pico_ray.runtime.ray_private.train import AbortableTrainer, OnFailedStart
+from pico_ray.runtime.ray_private.train import AbortableTrainer, ForgivingTorchConfig, OnFailedStart
 from pico_ray.training.calibration import Calibration, calibrate
 from pico_ray.training.checkpoints import Checkpoints
 from pico_ray.training.events import Report, Started, activity_after, from_plain
@@ -110,6 +109,9 @@ class _Group:
                     self._elastic = True
                 except (RayActorError, OutOfMemoryError) as error:
                     self._take({"lost": cause_of_loss([error])})
+                except ControllerError as error:
+                    # Such as a worker that is killed for memory while the group starts.
+                    self._take({"lost": cause_of_loss([error.controller_failure])})
 
     def _fit(self) -> None:
         self._file.write_bytes(b"")
@@ -142,7 +144,7 @@ class _Group:
                 resources_per_worker=plan.resources,
             ),
             # NCCL refuses two ranks on one GPU.
-            torch_config=TorchConfig(
+            torch_config=ForgivingTorchConfig(
                 backend="nccl" if plan.gpus == 1 else "gloo", timeout_s=round(60 * self._config.wait_minutes)
             ),
             run_config=RunConfig(
