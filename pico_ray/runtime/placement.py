@@ -1,8 +1,9 @@
 """What a Ray cluster can give, counting the nodes that its autoscaler may add, and getting it to give that."""
 
+import contextlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -14,11 +15,14 @@ from pico_ray.errors import UserError
 from pico_ray.runtime import cluster
 
 if TYPE_CHECKING:
+    from ray.util.placement_group import PlacementGroup
+
     from pico_ray.config import Config
 
 Result = TypeVar("Result")
 Node = dict[str, float]
 """Its resources."""
+_SECONDS_TO_RELEASE = 10
 _THREADS_BESIDE_A_GPU = 8
 
 
@@ -143,23 +147,35 @@ def room_for(chosen: Plan) -> int:
 
 def grow(chosen: Plan, wait_minutes: float, exactly: bool) -> None:
     """Ask the autoscaler for what is missing. Wait for all of it if `exactly`, or else for the first new node."""
-    import ray
-
     if (before := room_for(chosen)) >= chosen.count:
         return
     needed, deadline = chosen.count if exactly else before + 1, time.monotonic() + 60 * wait_minutes
     activity = f"Waiting for the cluster to have room for {chosen.count} worker(s)"
     say(f"{activity}; it has room for {before}.")
     # It is never used. Unlike `request_resources`, it does not replace what other jobs have asked for.
-    demand = ray.util.placement_group([chosen.resources] * chosen.count)
+    with reserving([chosen.resources] * chosen.count), waiting(activity):
+        while room_for(chosen) < needed:
+            if time.monotonic() > deadline:
+                raise no_room(chosen.count, wait_minutes)
+            time.sleep(1)
+
+
+@contextlib.contextmanager
+def reserving(bundles: list[dict[str, float]]) -> Iterator["PlacementGroup"]:
+    """A placement group. The block ends once the cluster knows that it is gone.
+
+    A request that came sooner would seem to find the nodes full, and the autoscaler would start more.
+    """
+    import ray
+
+    group = ray.util.placement_group(bundles)
     try:
-        with waiting(activity):
-            while room_for(chosen) < needed:
-                if time.monotonic() > deadline:
-                    raise no_room(chosen.count, wait_minutes)
-                time.sleep(1)
+        yield group
     finally:
-        ray.util.remove_placement_group(demand)
+        ray.util.remove_placement_group(group)
+    deadline = time.monotonic() + _SECONDS_TO_RELEASE
+    while time.monotonic() < deadline and any(name.endswith(group.id.hex()) for name in ray.available_resources()):
+        time.sleep(0.1)
 
 
 def no_room(workers: int, wait_minutes: float) -> UserError:
@@ -182,12 +198,9 @@ def run_alone(chosen: Plan, wait_minutes: float, function: Callable[[], Result])
         torch.set_num_threads(Plan(1, _THREADS_BESIDE_A_GPU).threads())
         return function()
 
-    place = ray.util.placement_group([chosen.resources])
-    try:
+    with reserving([chosen.resources]) as place:
         if not place.wait(60 * wait_minutes):
             raise no_room(1, wait_minutes)
         options: dict[str, Any] = {"scheduling_strategy": PlacementGroupSchedulingStrategy(place)}
         with cluster.user_errors():
             return ray.get(ray.remote(num_gpus=chosen.gpus, **options)(task).remote())
-    finally:
-        ray.util.remove_placement_group(place)

@@ -97,3 +97,12 @@ main("--version")
     job = {"OMP_NUM_THREADS": "1", "RAY_JOB_CONFIG_JSON_ENV_VAR": f'{{"runtime_env": {{"env_vars": {variables}}}}}'}
     printed = subprocess.check_output([sys.executable, "-c", script], env=os.environ | job, text=True)
     assert printed.split()[-1] == threads
+
+
+def test_what_a_reservation_held_is_seen_to_be_free_as_soon_as_it_ends(ray_cluster):
+    """Otherwise the next request finds the nodes full, and the autoscaler starts one too many."""
+    for _ in range(3):
+        with placement.reserving([{"CPU": 1}]) as group:
+            while f"CPU_group_{group.id.hex()}" not in ray.available_resources():
+                assert group.wait(60)
+        assert f"CPU_group_{group.id.hex()}" not in ray.available_resources()
