@@ -13,6 +13,10 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 __all__ = ["UserError", "load"]
 
+# Both are read when their library is imported. The Hub's client would otherwise call home even for a cached model.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+
 
 def load(folder: str | os.PathLike[str], device: str = "auto", precision: str = "auto") -> Tagger:
     """Open a tagger: the --out of a training command, a Hugging Face Hub id or an MLflow model URI.

@@ -56,7 +56,6 @@ def _spread_paths(arguments: list[str]) -> list[str]:
 def main(*command: str) -> None:
     """Run the command line, after the words in `command`."""
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
     from pico_ray.runtime.cluster import use_all_cores_in_a_job
 

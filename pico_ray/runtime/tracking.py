@@ -17,7 +17,6 @@ from pico_ray.runtime.files import write_json_lines
 from pico_ray.runtime.outbox import Outbox
 from pico_ray.runtime.paths import results_folder
 
-os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
 os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
 

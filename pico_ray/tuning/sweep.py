@@ -16,6 +16,7 @@ from pico_ray.runtime.files import explain_write_errors, open_text, replacing, w
 from pico_ray.runtime.output_dir import OutputDir
 from pico_ray.runtime.paths import TAGGER_FILE
 from pico_ray.runtime.tracking import Run, how_to_open, start_run
+from pico_ray.tagger.mlflow_model import log_model
 from pico_ray.training.calibration import calibrate
 from pico_ray.training.inputs import Inputs
 from pico_ray.training.job import Job
@@ -70,9 +71,6 @@ def _drop_beaten_weights(ledger: Ledger) -> None:
 
 
 def _conclude(space: Space, shared: Shared, parent: Run, out: OutputDir) -> None:
-    # Not at the top: `tracking` must be the first to import MLflow, to turn its telemetry off.
-    from pico_ray.tagger.mlflow_model import log_model
-
     board = shared.ledger.leaderboard()
     best, tagger, plots = board[0], out.scratch / "tagger", out.scratch / "plots"
     if best.state != "finished":

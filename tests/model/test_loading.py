@@ -21,7 +21,9 @@ def test_the_hub_is_asked_only_for_an_encoder_that_is_not_whole_in_its_cache(enc
     (repository / "refs/main").write_text(commit)
     with socket.create_server(("127.0.0.1", 0)) as silent_hub:
         hub = {"HF_ENDPOINT": "http://{}:{}".format(*silent_hub.getsockname()), "no_proxy": "127.0.0.1"}
-        variables = os.environ | hub | {"HF_HUB_OFFLINE": "0", "HF_HUB_CACHE": str(tmp_path)}
+        opt_outs = ("TELEMETRY", "DO_NOT_TRACK")
+        variables = {name: value for name, value in os.environ.items() if not name.endswith(opt_outs)}
+        variables |= hub | {"HF_HUB_OFFLINE": "0", "HF_HUB_CACHE": str(tmp_path)}
         with subprocess.Popen(
             [sys.executable, "-c", LOAD], env=variables, stderr=subprocess.PIPE, text=True
         ) as loading:
