@@ -113,7 +113,8 @@ def without_onednn() -> Iterator[None]:
     It keeps a kernel for each of the last 1,024 shapes. These small blocks lie among the activations, and split the
     memory that a step frees into gaps too short for the next. At two kernels a step, the heap would grow for hours.
     """
-    before, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False
+    before = torch.backends.mkldnn.enabled
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
     try:
         yield
     finally:
