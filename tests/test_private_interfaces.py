@@ -19,11 +19,12 @@ def test_ray_core_and_data():
 
 
 def test_ray_train():
-    from pico_ray.runtime.ray_private.train import AbortableTrainer, OnFailedStart
+    from pico_ray.runtime.ray_private.train import AbortableTrainer, ForgivingTorchConfig, OnFailedStart
 
     for name in ("_register_sigint_handler", "_create_default_callbacks"):
         assert hasattr(AbortableTrainer.__base__, name)
     assert hasattr(OnFailedStart.__base__, "after_controller_state_update")
+    assert ForgivingTorchConfig().backend_cls.__base__ is ForgivingTorchConfig.__base__().backend_cls
 
 
 def test_deepspeed(monkeypatch):

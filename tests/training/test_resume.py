@@ -256,6 +256,7 @@ def test_loss_scaling_leaves_the_update_alone_and_backs_off(make_job, monkeypatc
     plain, step = engine()
     monkeypatch.setattr(engines, "compute_dtype", lambda *_: torch.float16)
     monkeypatch.setattr(engines, "_UPDATES_TO_DOUBLE_SCALE", 2)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # So that both engines have the same GELU.
     scaled, _ = engine()
     with scaled.network.head.bias.register_hook(lambda gradient: gradient * torch.inf):
         assert scaled.update(step, 1.0).isfinite()
