@@ -1,6 +1,9 @@
+import json
 from collections import Counter
 
-from pico_ray.vocabulary import Concept, build_vocabulary
+import pytest
+
+from pico_ray.vocabulary import Concept, build_vocabulary, parse_concept, stored_concept
 
 COUNTS = {"population": Counter({"D1": 3, "heart attack": 2}), "outcome": Counter({"Pain": 1})}
 ROWS = [
@@ -32,5 +35,28 @@ def test_the_papers_head_has_an_output_for_every_row():
 
 
 def test_adding_the_same_rows_again_changes_nothing():
-    vocabulary = build_vocabulary(COUNTS, ROWS, [], False)
-    assert vocabulary.extended(ROWS) == vocabulary
+    vocabulary, _ = build_vocabulary(COUNTS, [], [], False).extended(ROWS)
+    assert vocabulary.extended(ROWS) == (vocabulary, [])
+
+
+DRUGS = {"intervention": Counter(["Atenolol", "Metoprolol", "Propranolol"])}
+
+
+@pytest.mark.parametrize("members", [("atenolol", "metoprolol", "propranolol"), ("atenolol", "sotalol")])
+def test_an_added_class_is_a_concept_of_its_own(members):
+    before, row = build_vocabulary(DRUGS, [], [], False), Concept("BB", "Beta blockers", members)
+    after, merges = before.extended([row])
+    assert (after.concepts, merges) == ([*before.concepts, row], [])
+
+
+def test_in_training_too_a_class_does_not_make_its_members_synonyms():
+    row = Concept("BB", "Beta blockers", ("atenolol", "metoprolol"))
+    alone = build_vocabulary(DRUGS, [], [], False).concepts
+    assert build_vocabulary(DRUGS, [row], [], False).concepts == [*alone, row]
+    assert build_vocabulary(DRUGS, [], [row], False).concepts == alone
+
+
+def test_tree_numbers_are_stored_but_do_not_stop_an_earlier_run_from_continuing():
+    plain, placed = parse_concept({"name": "Gout"}), parse_concept({"name": "Gout", "tree_numbers": ["C05.550"]})
+    assert stored_concept(json.loads(json.dumps(placed.row()))) == placed != plain
+    assert (repr(placed), placed.identity()) == (repr(plain), plain.row())

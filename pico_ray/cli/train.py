@@ -59,7 +59,7 @@ class Training:
         from pico_ray.training.inputs import read_inputs
 
         # An unfinished run of format 1 has outputs for its MeSH headings as the files spell them.
-        reading = replace(reading, reconcile_headings=self.overwrite or not begun_at_format_1(output_path(out)))
+        reading = replace(reading, reconcile_labels=self.overwrite or not begun_at_format_1(output_path(out)))
         return read_inputs(train, self.validation, self.vocabulary, config, reading)
 
 

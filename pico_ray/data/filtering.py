@@ -124,7 +124,7 @@ class RecordFilter:
                 if aspect == "mesh":
                     others -= {label for label in ids if found.names.get(label, label).casefold() in terms}
                 unknown[aspect] = sorted(label for label in others if label.casefold() not in terms)
-        return LabelRules(unknown, ids if reading.reconcile_headings else {})
+        return LabelRules(unknown, ids if reading.reconcile_labels else {})
 
     def check(self, found: Findings) -> None:
         """Stop, if there is a bad record and none is allowed."""
@@ -156,7 +156,7 @@ class RecordFilter:
 
     def concepts_for(self, labels: set[tuple[str, str]], found: Findings, reading: ReadOptions) -> list[Concept]:
         """The vocabulary, and a row for each of these (aspect, label) that it lacks and the files give a name."""
-        if not reading.reconcile_headings:
+        if not reading.reconcile_labels:
             return self.concepts
         given = {concept.id for concept in self.concepts}
         named = sorted((aspect, id) for aspect, id in labels if id not in given and found.names.get(id))

@@ -24,7 +24,7 @@ from pico_ray.runtime.paths import TAGGER_FILE
 from pico_ray.tagger.locate import locate
 from pico_ray.tagger.manifest import FORMAT, read_tagger_manifest
 from pico_ray.tagger.tagger import Tagger
-from pico_ray.vocabulary import Concept, Vocabulary
+from pico_ray.vocabulary import Concept, Vocabulary, stored_concept
 
 _HEAD, _RANKER, _VOCABULARY = "head.safetensors", "ranker.safetensors", "vocabulary.jsonl"
 
@@ -90,4 +90,4 @@ def load_tagger(location: str | os.PathLike[str], device: str = "auto", precisio
 
 def stored_concepts(folder: Path) -> list[Concept]:
     with (folder / _VOCABULARY).open(encoding="utf-8") as lines:
-        return [Concept(**row | {"synonyms": tuple(row.get("synonyms", ()))}) for row in map(json.loads, lines)]
+        return [stored_concept(json.loads(line)) for line in lines]

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from pico_ray.console import say
 from pico_ray.data.tokens import Example, Windower
 from pico_ray.errors import UserError
 from pico_ray.model.batch import Batch, inference_batches
@@ -146,14 +147,22 @@ class Tagger:
         return Scores(*(part.cpu().numpy() for part in (rows, outputs, aspects, values[rows, outputs], no_evidence)))
 
     def add_concepts(self, rows: Iterable[Mapping[str, Any] | Concept]) -> int:
-        """Learn vocabulary rows from their text alone, and return how many were new. Others lend their synonyms."""
+        """Learn vocabulary rows from their text alone, and return how many were new.
+
+        A row with the id or name of a known concept lends that concept its synonyms.
+        """
         if not self.ranker:
             raise UserError("Concepts can be added only to a tagger that has the ranker, as the default one does.")
         try:
             concepts = [row if isinstance(row, Concept) else parse_concept(dict(row)) for row in rows]
         except ValueError as error:
             raise UserError(f"A concept cannot be added: {error}.") from None
-        before, self.vocabulary = len(self.vocabulary.concepts), self.vocabulary.extended(concepts)
+        before = len(self.vocabulary.concepts)
+        self.vocabulary, merges = self.vocabulary.extended(concepts)
+        for row, known in merges:
+            say(f"Merged the row {row.title} into the {known.aspect or 'concept'} {known.title}.")
+        if others := [concept for concept in concepts if concept.aspect not in (None, *self.vocabulary.aspects)]:
+            say(f"Left out {len(others):,} row(s) of an aspect that this tagger lacks. The first: {others[0].title}.")
         self.ranker = self.ranker.extended(self.vocabulary, self.network, self.windower)
         return len(self.vocabulary.concepts) - before
 

@@ -64,7 +64,12 @@ class TrainingSet:
 
 
 def assemble(
-    shuffled: Shuffled, config: Config, validation: list[Record], concepts: list[Concept], thesaurus: list[Concept]
+    shuffled: Shuffled,
+    config: Config,
+    validation: list[Record],
+    concepts: list[Concept],
+    thesaurus: list[Concept],
+    keep_classes_apart: bool = True,
 ) -> TrainingSet:
     tally = shuffled.tally
     totals = {aspect: sum(folds, Counter[str]()) for aspect, folds in tally.labels.items()}
@@ -76,7 +81,7 @@ def assemble(
         raise UserError(
             f"The training data has {shuffled.total} labelled record(s), too few to both learn and validate."
         )
-    vocabulary = build_vocabulary(totals, concepts, thesaurus, output_for_every_row=not config.ranked)
+    vocabulary = build_vocabulary(totals, concepts, thesaurus, not config.ranked, keep_classes_apart)
 
     given = in_terms_of(vocabulary.concepts, [record for record in validation if record.labels])
     held_out = given or shuffled.held_concepts

@@ -86,7 +86,7 @@ def read_inputs(
     if validation:
         # These are spelled as the training data is, once that is known.
         patterns = [validation] if isinstance(validation, str) else validation
-        held_out, _ = _read(patterns, replace(reading, reconcile_headings=False), record_filter)
+        held_out, _ = _read(patterns, replace(reading, reconcile_labels=False), record_filter)
     inputs = Inputs(records, held_out, named, reading)
     if held_out:
         inputs.keep_out_of_validation({shuffle_key(record.text, 0) for record in records}, 0)

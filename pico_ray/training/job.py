@@ -52,7 +52,9 @@ class Job:
         """As in `Stream`. It is for the command to decide, once it knows which run it continues."""
         self.free_thresholds = thresholds is None and config.threshold is None
         self.thresholds = (thresholds or THRESHOLDS) if config.threshold is None else [config.threshold]
-        self.data = assemble(records, config, inputs.validation, inputs.concepts, thesaurus)
+        self.data = assemble(
+            records, config, inputs.validation, inputs.concepts, thesaurus, inputs.reading.reconcile_labels
+        )
         vocabulary = self.data.vocabulary
         self.artificial = artificial_examples(vocabulary, config.strategy, inputs.variants, windower)
         if config.strategy != "none" and not self.artificial:
@@ -112,7 +114,7 @@ class Job:
         return {
             "training data": self.data.fingerprint,
             "validation data": records_fingerprint(inputs.validation),
-            "vocabulary": fingerprint(concept.row() for concept in self.data.vocabulary.concepts),
+            "vocabulary": fingerprint(concept.identity() for concept in self.data.vocabulary.concepts),
             "encoder's weights": fingerprint(zlib.crc32(p.detach().contiguous().numpy().data) for p in frozen),
         }
 

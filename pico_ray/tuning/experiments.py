@@ -74,7 +74,7 @@ def experiments(
         "training data": records_fingerprint(inputs.records),
         "validation data": records_fingerprint(inputs.validation),
         "test data": records_fingerprint(test),
-        "vocabulary": fingerprint(concept.row() for concept in inputs.concepts),
+        "vocabulary": fingerprint(concept.identity() for concept in inputs.concepts),
         "MeSH encoder": fingerprint(map(checksum, sorted(Path(mesh_encoder).glob("*.safetensors")))),
     }
     asked = {"command": "experiments", "--mesh-encoder": mesh_encoder}

@@ -77,6 +77,21 @@ def test_concepts_are_added_without_training_or_changing_the_others(trained, tmp
     assert {k: after[k]["score"] for k in before} == pytest.approx({k: c["score"] for k, c in before.items()}, abs=1e-3)
 
 
+def test_every_row_that_is_not_added_is_named(trained, capsys):
+    rows = [
+        {"name": "Drugs", "synonyms": ["metformin", "sertraline"]},
+        {"id": "A10", "name": "metformin", "synonyms": ["Glucophage"]},
+        {"name": "Pain", "synonyms": ["Ache"]},
+        {"name": "Humans", "aspect": "mesh"},
+    ]
+    assert pico_ray.load(trained).add_concepts(rows) == 1
+    assert capsys.readouterr().err.splitlines() == [
+        'Merged the row "metformin" (A10) into the intervention "Metformin".',
+        'Merged the row "Pain" into the outcome "Pain".',
+        'Left out 1 row(s) of an aspect that this tagger lacks. The first: "Humans".',
+    ]
+
+
 def test_the_folder_has_no_pickle_and_a_stock_encoder(trained):
     assert {path.suffix for path in trained.iterdir()} <= {".json", ".jsonl", ".safetensors"}
     _, report = transformers.AutoModel.from_pretrained(trained, output_loading_info=True)

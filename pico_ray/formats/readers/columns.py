@@ -15,7 +15,7 @@ _IDS = (
     "id, record id, pmid, pubmed id, medline pmid, nct number, nct id, central id, pui, accession number, "
     "ut unique wos id, eid, key, covidence, ref id, article id, document id, doc id, study id, trial id, doi"
 )
-_LISTS = (*ASPECTS, "comparator", "synonyms")
+_LISTS = (*ASPECTS, "comparator", "synonyms", "tree_numbers")
 _NUMBERED = re.compile(r"(labels?|concepts?|terms?)?\d*$")
 # A "P" alone is more often a p-value.
 _INITIALS = {"p": "population", "i": "intervention", "c": "comparator", "o": "outcome"}
@@ -87,6 +87,7 @@ CONCEPT_COLUMNS = _columns(
     id="id, concept id, code, ui, descriptor ui, mesh id, unique id",
     name="name, preferred term, concept name, descriptor name, label, term, concept, heading",
     synonyms="synonyms, synonym, entry terms, aliases",
+    tree_numbers="tree numbers, tree number",
     aspect="aspect, pico element, pico",
 )
 
@@ -145,7 +146,7 @@ class Header:
         if self.vocabulary:
             values = {field: self._cell(cells, field) for field in ("id", "name", "aspect")}
             aspect = aspect_of(values["aspect"], self.options) or values["aspect"]
-            return values | {"aspect": aspect, "synonyms": self._list(cells, "synonyms")}
+            return values | {"aspect": aspect} | {key: self._list(cells, key) for key in ("synonyms", "tree_numbers")}
         if "spans" not in self.found:  # Those count the characters as they are.
             cells = [re.sub(r"\r\n?", "\n", cell) if "\r" in cell else cell for cell in cells]
             for position in (i for field in TEXT_KEYS for i in self.found.get(field, ())):

@@ -237,4 +237,9 @@ def _section(attributes: bytes, content: bytes) -> str:
 def _descriptor(xml: bytes) -> dict[str, Any]:
     name = _text_of(xml, "DescriptorName")
     terms = (_text_of(term, "String") for _, term in _element("Term").findall(xml))
-    return {"id": _text_of(xml, "DescriptorUI"), "name": name, "synonyms": [t for t in terms if t != name]}
+    return {
+        "id": _text_of(xml, "DescriptorUI"),
+        "name": name,
+        "synonyms": [term for term in terms if term != name],
+        "tree_numbers": [_text(number) for _, number in _element("TreeNumber").findall(xml)],
+    }

@@ -28,8 +28,11 @@ class ReadOptions:
     """The aspect of an annotation's type, by type in lower case. An empty aspect: the type is left out."""
     label_separator: str | None = None
     encoding: str = "utf-8"
-    reconcile_headings: bool = True
-    """Turn the names of MeSH headings into ids. A run of format 1 goes on with the labels that it began with."""
+    reconcile_labels: bool = True
+    """Turn the names of MeSH headings into ids, and keep a class in the vocabulary apart from its members.
+
+    A run of format 1 goes on with the labels that it began with.
+    """
 
     def __post_init__(self) -> None:
         if wrong := [name for name in self.columns if name not in FIELDS]:
