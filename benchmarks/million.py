@@ -148,7 +148,7 @@ def run(data: Path, folder: Path, size: int, whole: bool) -> dict[str, str]:
         "`pretrain`: seconds to the first step": f"{fresh.first_step_seconds:.0f}",
         "the command's own CPU seconds until then": f"{fresh.own_cpu_seconds:.1f}",
         "peak GB": f"{max(fresh.gigabytes, resumed.gigabytes):.2f}",
-        "resumed: seconds to the first step": f"{resumed.first_step_seconds:.1f}",
+        "resumed: seconds to the first step": f"{resumed.first_step_seconds:.1f}" if resumed.first_step_seconds else "",
         "shuffled data, GB": f"{stored / 1e9:.2f}",
     }
     for batch_size, (shares, rate) in readers.items():
