@@ -13,24 +13,28 @@ import torch
 
 from pico_ray.config import build_config
 from pico_ray.evaluation.metrics import THRESHOLDS, count_by_threshold, mean_f1
-from pico_ray.ranking.candidates import FEATURES
+from pico_ray.ranking.features import ATTENTION, CUES, FEATURES, PHRASING, STATISTICS
+from pico_ray.ranking.scorer import Scorer
 from pico_ray.runtime.hardware import choose_device, keep_freed_memory
 from pico_ray.training import ranker_fitting
+from pico_ray.training.calibration import adopt
 from pico_ray.training.inputs import read_inputs
 from pico_ray.training.job import Job
 from pico_ray.training.loop import train_here
 from pico_ray.training.runs import choose_encoder
 
+NAMES = [*FEATURES.text, *FEATURES.learnt, *FEATURES.compared]
 GROUPS = {
     "nothing": [],
-    "the head": ["head", "likely_rivals", "after_labels"],
-    "mentions and cover": [name for name in FEATURES if any(part in name for part in ("mention", "cover", "verbatim"))],
-    "name vectors": ["cosine", "best_window", "title_window", "soft_window"],
+    "the head": ["head", "likely_rivals", *ATTENTION],
+    "mentions and cover": [name for name in NAMES if any(part in name for part in ("mention", "cover", "verbatim"))],
+    "phrasing": PHRASING,
+    "name vectors": [name for name in NAMES if "cosine" in name or "window" in name],
+    "attention": ATTENTION,
     "ridge regression": ["ridge"],
-    "similar records": ["votes", "close_votes", "closest", "resemblance"],
-    "label statistics": ["frequency", "mention_rate", "mention_precision", "mention_recall", "title_precision"],
-    "co-occurrence": ["after_mentions", "after_labels"],
-    "rivals": ["free_mentions", *(name for name in FEATURES if "rival" in name or name.endswith("_behind"))],
+    "cue words": CUES,
+    "label statistics": STATISTICS,
+    "rivals": ["free_mentions", *(name for name in NAMES if "rival" in name)],
 }
 
 
@@ -40,7 +44,7 @@ def main():
     job = Job(config, read_inputs(sys.argv[1:2], None, None))
     job.place(choose_device("auto"))
     best = train_here(job, lambda event: None)
-    tagger = job.adopt(best.weights, best.threshold)
+    tagger = adopt(job, best)
 
     def show(title, scores, records):
         counts = count_by_threshold(scores, records, tagger.vocabulary, THRESHOLDS)
@@ -55,15 +59,13 @@ def main():
     show("the head alone", tagger.read(texts, examples, THRESHOLDS[0])[0], records)
 
     with mock.patch.object(ranker_fitting, "fit_scorer", wraps=ranker_fitting.fit_scorer) as fit:
-        _, held, _ = ranker_fitting.fit_ranker(
-            job.network, tagger.windower, tagger.vocabulary, job.data.rows.sample(), job.cache
-        )
-    scorer, found, aspects, right, folds = fit.call_args.args
+        ranker, held, _ = ranker_fitting.fit_ranker(job, job.data.rows.sample())
+    _, found, aspects, right, folds = fit.call_args.args
     for group, names in GROUPS.items():
         torch.manual_seed(0)
-        kept = [name not in names and name.removesuffix("_behind") not in names for name in FEATURES]
-        blanked = found._replace(features=found.features * kept)
-        show(f"ranker without {group}", ranker_fitting.fit_scorer(type(scorer)(), blanked, aspects, right, folds), held)
+        blanked = found._replace(features=found.features * [name not in names for name in NAMES])
+        logits = ranker_fitting.fit_scorer(Scorer(FEATURES, False), blanked, aspects, right, folds)
+        show(f"ranker without {group}", ranker.scores(found, logits), held)
 
 
 if __name__ == "__main__":

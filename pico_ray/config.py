@@ -13,6 +13,8 @@ from pico_ray.errors import UserError
 CPU_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 GPU_ENCODER = "microsoft/BiomedNLP-BiomedBERT-base-uncased-abstract-fulltext"
 FOLDS = 5
+FEWEST_SHARING = 3
+"""A tagger keeps nothing about a word or label that fewer training records share."""
 CNN_RATES = {"learning_rate": 1e-3, "head_learning_rate": 1e-3}
 # These decide where and how fast a run is computed, and its result only by rounding. A resumed run may change them.
 RESOURCES = (
@@ -53,6 +55,8 @@ class Config(BaseModel):
     """Length of the noise added to an artificial instance's vector, as a fraction of that vector's length."""
     threshold: Annotated[float, Field(ge=0, le=1)] | None = None
     """A concept is reported when its score reaches this. Unset: chosen on validation."""
+    vary_threshold: bool = False
+    """With a ranker, vary a given `threshold` by aspect and concept, as one that is chosen on validation is."""
 
     epochs: Count = 8
     """Passes over the real records."""

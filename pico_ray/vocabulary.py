@@ -6,6 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pico_ray.records import ASPECTS, known_keys, strings
 
 
@@ -71,6 +74,10 @@ class Vocabulary:
     @property
     def output_count(self) -> int:
         return sum(self.outputs.values())
+
+    @property
+    def aspect_of_output(self) -> NDArray[np.int64]:
+        return np.arange(len(self.outputs)).repeat(list(self.outputs.values()))
 
     @cached_property
     def _index(self) -> dict[tuple[str | None, str], int]:

@@ -12,6 +12,7 @@ import pytest
 from safetensors.torch import load_file
 
 import pico_ray
+from pico_ray.data.examples import example_records
 from pico_ray.data.prepare import corpus_concepts
 from pico_ray.formats.readers import read_records
 
@@ -25,6 +26,9 @@ def test_stored_results_open_and_tag_as_they_did(archive, tmp_path):
         (pico,) = tagger.tag([f"{record['title']}\n\n{record['abstract']}"])
         for kind, tags in record["pico"].items():
             assert pico[kind] == [tag | {"score": pytest.approx(tag["score"], abs=2e-3)} for tag in tags]
+    texts = [f"{row['title']}\n\n{row['abstract']}" for row in example_records(5, 3)]
+    tagger.save(tmp_path / "saved again")
+    assert pico_ray.load(tmp_path / "saved again", "cpu", "fp32").tag(texts) == tagger.tag(texts)
     assert sum(len(record.labels["mesh"]) for record in read_records([str(tmp_path / "corpus")])) == 4 * 150
     assert len(corpus_concepts(tmp_path / "corpus")) == 24
 
@@ -73,6 +77,13 @@ def test_an_unfinished_sweep_of_format_1_continues(unfinished, command, tmp_path
 
 def read_scores(leaderboard):
     return {row["trial"]: float(row["micro_f1"]) for row in csv.DictReader(leaderboard.read_text().splitlines())}
+
+
+def test_a_tagger_that_holds_its_training_records_is_shared_only_when_asked(unfinished, command, write):
+    command("add-concepts", "tagger", write("gout.jsonl", [{"name": "Gout"}]), "--out", "extended")
+    for folder in ("tagger", "extended"):
+        assert "--with-records" in command("share", folder, "--to", "models:/older", fails=True).stderr
+    assert command("share", "tagger", "--to", "models:/older", "--with-records").stdout == "models:/older/1\n"
 
 
 def test_an_unfinished_tag_of_format_1_continues(unfinished, command, tmp_path):

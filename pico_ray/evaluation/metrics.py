@@ -50,3 +50,8 @@ def best_threshold(counts: NDArray[np.int64]) -> int:
     scores = mean_f1(counts)
     ties = np.flatnonzero(scores == scores.max())
     return int(ties[len(ties) // 2])
+
+
+def best_thresholds(best_f1: NDArray[np.float64]) -> NDArray[np.float64]:
+    """For calibrated scores the best threshold is half the best F1, which is steadier than the peak itself."""
+    return best_f1.clip(0.2) / 2

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pico_ray.data.word_features import Words
+from pico_ray.model.phrases import Phrases
 from pico_ray.model.spans import END, INSIDE, START
 from pico_ray.records import PICO_ASPECTS, Span
 
@@ -24,17 +25,21 @@ class Decoder(NamedTuple):
     span_threshold: float = 0.2
     span_weight: float = 4.0
     """How many right words a span with the right edges is worth."""
+    tidy: bool = True
+    """Give clean phrases only. A tagger of format 2 marks as its training data did."""
 
-    def __call__(self, probabilities: NDArray[np.float32], words: Words) -> list[tuple[Span, float]]:
+    def __call__(self, probabilities: NDArray[np.float32], words: Words, text: str) -> list[tuple[Span, float]]:
         """In the order of the text, each with the mean probability of its words."""
+        phrases = Phrases(text, words.ranges) if self.tidy else None
         spans = [
             (words.span(aspect, first, last), float(probabilities[first : last + 1, aspect, INSIDE].mean()))
             for aspect in range(len(PICO_ASPECTS))
-            for first, last in self._choose(probabilities[:, aspect].astype(np.float64))
+            for chosen in self._choose(probabilities[:, aspect].astype(np.float64), phrases)
+            for first, last in (phrases.within(*chosen) if phrases else [chosen])
         ]
         return sorted(spans, key=lambda pair: pair[0].start)
 
-    def _choose(self, probabilities: NDArray[np.float64]) -> list[tuple[int, int]]:
+    def _choose(self, probabilities: NDArray[np.float64], phrases: Phrases | None = None) -> list[tuple[int, int]]:
         inside, start, end = probabilities[:, INSIDE], probabilities[:, START], probabilities[:, END]
         starts, ends = np.flatnonzero(start > _LEAST_EDGE), np.flatnonzero(inside * end > _LEAST_EDGE)
         low, high = starts.searchsorted(ends - _LONGEST, "right"), starts.searchsorted(ends, "right")
@@ -43,6 +48,12 @@ class Decoder(NamedTuple):
         words = np.append(0, (inside - self.word_threshold).cumsum())
         goes_on = np.append(0, np.log1p(-end.clip(max=1 - 1e-6)).cumsum())
         exact = start[first] * np.exp(goes_on[last] - goes_on[first]) * end[last]
+        if phrases:
+            # Spans that differ only in punctuation at their edges are one phrase, with all their probability.
+            first, last = phrases.trimmed(first, last)
+            kept = first <= last
+            pairs, places = np.unique((last * len(inside) + first)[kept], return_inverse=True)
+            (last, first), exact = np.divmod(pairs, len(inside)), np.bincount(places, exact[kept])
         gains = words[last + 1] - words[first] + self.span_weight * (exact - self.span_threshold)
         # Each entry is the best choice up to its last word: (gain, first, last, the entry before).
         best, lasts = [(0.0, -1, -1, 0)], [-1]

@@ -34,6 +34,10 @@ class Encoder(nn.Module):
     with_lower = False
     """Follow each token's vector with the mean of those from the lower two thirds of the layers."""
 
+    def token_vectors(self) -> Tensor:
+        """The embedding table, with a row per word piece."""
+        raise NotImplementedError
+
     def frozen(self, batch: Batch) -> Tensor:
         raise NotImplementedError
 
@@ -79,6 +83,9 @@ class StockEncoder(Encoder):
                 stack[self.first_learning_layer :].requires_grad_(True)
         if isinstance(getattr(model, "pooler", None), nn.Module):
             model.pooler.requires_grad_(False)
+
+    def token_vectors(self) -> Tensor:
+        return self.model.get_input_embeddings().weight
 
     def freeze(self) -> None:
         self.model.requires_grad_(False).eval()
@@ -132,6 +139,9 @@ class PackedBert(StockEncoder):
     def __getstate__(self) -> dict[str, Any]:
         # oneDNN's packed weights cannot be copied.
         return super().__getstate__() | {"_rounded": []}
+
+    def token_vectors(self) -> Tensor:
+        return self.model.embeddings.word_embeddings.weight
 
     @property
     def int8(self) -> bool:
@@ -209,6 +219,9 @@ class Cnn(Encoder):
         nn.init.normal_(self.embeddings.weight, std=0.1)
         self.convolutions = nn.ModuleList(nn.Linear(200 * size, filters) for size in (1, 3, 5))
         self.width = 3 * filters
+
+    def token_vectors(self) -> Tensor:
+        return self.embeddings.weight
 
     def learning(self, batch: Batch, states: Tensor | None, first_only: bool) -> Tensor:
         windows = batch.windows

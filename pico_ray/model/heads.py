@@ -88,10 +88,14 @@ class LabelHead(Head):
         """Take each output's encoded name, less what all names of its aspect have in common."""
         self.names = torch.cat([part - part.mean(0) for part in vectors.split(self.sizes)])
 
+    def attention_scores(self, states: Tensor, batch: Batch) -> Tensor:
+        """[tokens, members * aspects], before the softmax."""
+        places = batch.tokens_by_record.positions.log1p()[:, None]
+        return ((states @ self.attention).float() + 5 * self.position * places).clamp(-40, 40)
+
     def forward(self, states: Tensor, batch: Batch, noise: float) -> Tensor:
-        records, width = batch.tokens_by_record, states.shape[1]
-        scores = (states @ self.attention).float() + 5 * self.position * records.positions.log1p()[:, None]
-        pooled = records.mean(states, scores.clamp(-40, 40).exp())
+        width = states.shape[1]
+        pooled = batch.tokens_by_record.mean(states, self.attention_scores(states, batch).exp())
         pooled = dropout(F.layer_norm(add_noise(pooled, noise), (width,)), self.dropout, self.training)
         hidden = dropout(F.gelu(pooled @ self.expand), self.dropout, self.training)
         # The constants set how fast each part learns, and where the logits' scale starts.

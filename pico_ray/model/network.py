@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,12 +13,19 @@ from pico_ray.data.tokens import Example
 from pico_ray.errors import UserError
 from pico_ray.model.batch import Batch, inference_batches
 from pico_ray.model.encoders import Encoder
-from pico_ray.model.heads import HEADS
+from pico_ray.model.heads import HEADS, LabelHead
 from pico_ray.model.spans import SpanHead
 from pico_ray.runtime.hardware import compute_dtype, parallel_map
 
 if TYPE_CHECKING:
     from pico_ray.config import Config
+
+
+class Prediction(NamedTuple):
+    logits: Tensor
+    """[records, outputs]."""
+    attention: Tensor | None = None
+    """[tokens, aspects], before the softmax, where the head has any."""
 
 
 class Network(nn.Module):
@@ -77,12 +84,17 @@ class Network(nn.Module):
         last = states[:, : self.encoder.width]
         return last.index_select(0, batch.windows.starts) if first_only else last.contiguous(), states
 
-    def predict(self, states: Tensor, batch: Batch) -> Tensor:
-        """Logits of [records, outputs]: from the member that never saw the record, or else the mean of all."""
+    def predict(self, states: Tensor, batch: Batch) -> Prediction:
+        """From the member that never saw the record, or else the mean of all."""
         assert self.head
         held = self._held(batch)
         voters = held | ~held.any(0)
-        return (self.head(states, batch, 0.0) * (voters / voters.sum(0))[:, :, None]).sum(0)
+        shares = voters / voters.sum(0)
+        logits = (self.head(states, batch, 0.0) * shares[:, :, None]).sum(0)
+        if not isinstance(self.head, LabelHead):
+            return Prediction(logits)
+        scores = self.head.attention_scores(states, batch).unflatten(1, (len(shares), -1))
+        return Prediction(logits, (scores * shares.T.index_select(0, batch.tokens_by_record.owners)[:, :, None]).sum(1))
 
     def _held(self, batch: Batch) -> Tensor:
         """[members, records]: whether the record is kept from the member."""

@@ -1,13 +1,13 @@
 """Finding the names and synonyms of concepts in a text."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from pico_ray.ranking.stems import Stems, stems_of
+from pico_ray.ranking.stems import Hashes, Stems, stems_of
 from pico_ray.vocabulary import Concept
 
 _LONGEST_TERM = 10
@@ -23,8 +23,8 @@ class Mentions(NamedTuple):
 
 
 class Lexicon:
-    def __init__(self, concepts: Sequence[Concept], idf: NDArray[np.float32]) -> None:
-        """`idf` weighs a stem, and is indexed by the stem's hash modulo its length."""
+    def __init__(self, concepts: Sequence[Concept], idf: Callable[[Hashes], NDArray[np.float32]] | None = None) -> None:
+        """`idf` weighs stems."""
         # A dict, because most of MeSH's entry terms are the same stems in another order.
         terms = dict.fromkeys(
             (number, tuple(sorted(stems_of(term))))
@@ -46,7 +46,7 @@ class Lexicon:
         self._sieve = np.zeros(_SIEVE, bool)
         self._sieve[sums % _SIEVE] = True
 
-        weights = idf[stems % len(idf)]
+        weights = idf(stems) if idf else np.ones(len(stems))
         totals = np.bincount(term_of_stem, weights, len(terms))
         self._stems, columns = np.unique(stems, return_inverse=True)
         shares = (weights / totals[term_of_stem]).astype(np.float32)

@@ -3,13 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from pico_ray.ranking.arrays import Floats
 from pico_ray.ranking.lexicon import Lexicon
-from pico_ray.ranking.memory import Floats
 from pico_ray.ranking.stems import Stems
 from pico_ray.records import ASPECTS
-
-SPAN_FEATURES = ("marked", "often_marked", "marked_otherwise", "marked_evidence")
-"""They follow the others in the ranker of a tagger that has a span head."""
 
 
 def span_features(
@@ -21,7 +18,7 @@ def span_features(
     aspects: NDArray[np.int64],
     evidence: NDArray[np.int64],
 ) -> Floats:
-    """[concepts, SPAN_FEATURES]. `ranges` and `inside` have the span head's words, and `aspects` index ASPECTS."""
+    """[concepts, SPANS]. `ranges` and `inside` have the span head's words, and `aspects` index ASPECTS."""
     # A span of any aspect speaks for a MeSH heading. The last row is for a stem beyond the last word.
     inside = np.pad(np.column_stack([inside, inside.max(1)]), ((0, 1), (0, 0)))
     by_stem = lexicon.by_stem(words, inside[ranges[:, 1].searchsorted(words.ranges[:, 0], "right")])

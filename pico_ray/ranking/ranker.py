@@ -7,22 +7,23 @@ from functools import cached_property
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
 
 from pico_ray.console import progress
 from pico_ray.data.tokens import Windower
 from pico_ray.model.batch import Batch
-from pico_ray.model.network import Network
-from pico_ray.ranking.candidates import Finder
+from pico_ray.model.network import Network, Prediction
+from pico_ray.ranking.arrays import Floats, Ints
+from pico_ray.ranking.candidates import Candidates, Finder
 from pico_ray.ranking.lexicon import Lexicon
-from pico_ray.ranking.memory import Floats, Matrix, Memory, Recall
+from pico_ray.ranking.memory import Memory
+from pico_ray.ranking.priors import aspects_by_name, estimate_priors
+from pico_ray.ranking.record_memory import RecordMemory
 from pico_ray.ranking.scorer import Scorer
 from pico_ray.ranking.scores import Scores
 from pico_ray.vocabulary import Concept, Vocabulary
 
 _NAMES_AT_ONCE = 8192
-_MATRIX_PARTS = ("data", "indices", "indptr")
 
 
 def encode_names(concepts: Sequence[Concept], network: Network, windower: Windower) -> Tensor:
@@ -36,12 +37,21 @@ def encode_names(concepts: Sequence[Concept], network: Network, windower: Window
     return vectors
 
 
+def centred(names: Tensor, outputs: int) -> Tensor:
+    """At unit length, without what the trained names have in common."""
+    vectors = names.to(torch.float32, copy=True)
+    return F.normalize(vectors.sub_(vectors[:outputs].mean(0)), out=vectors)
+
+
 @dataclass
 class Ranker:
     vocabulary: Vocabulary
     names: Tensor
-    idf: Floats
-    memory: Memory
+    aspects: Ints
+    """Each concept's, as a number."""
+    offsets: Floats
+    """What is added to each concept's logit if it is untrained."""
+    memory: Memory | RecordMemory
     scorer: Scorer
     per_aspect: int
     """Trained concepts that it considers per text and aspect."""
@@ -51,78 +61,52 @@ class Ranker:
         texts: Sequence[str],
         batch: Batch,
         states: Tensor,
-        logits: Tensor,
+        head: Prediction,
         probabilities: Sequence[Floats],
         lowest: float,
     ) -> Scores:
-        found = self.finder.find(texts, batch, states, logits, probabilities)
-        aspects, trained = self.finder.aspects[found.concepts], found.concepts < self.vocabulary.output_count
-        logits = self.scorer(*map(torch.from_numpy, (found.features, aspects, trained))).mean(0)
-        values = (logits - torch.from_numpy(np.where(trained, 0, self._logit_penalties[aspects]))).sigmoid().numpy()
-        return Scores(found.records, found.concepts, aspects, values, found.evidence).where(values >= lowest)
+        found = self.finder.find(texts, batch, states, head, probabilities)
+        inputs = (found.features, self.aspects[found.concepts], found.trained)
+        scores = self.scores(found, self.scorer(*map(torch.from_numpy, inputs)).mean(0).numpy())
+        return scores.where(scores.values >= lowest)
+
+    def scores(self, found: Candidates, logits: Floats) -> Scores:
+        values = torch.from_numpy(logits + self.offsets[found.concepts] * ~found.trained).sigmoid().numpy()
+        return Scores(found.records, found.concepts, self.aspects[found.concepts], values, found.evidence)
 
     def __getstate__(self) -> dict[str, object]:
         # The finder may be on a worker's GPU, which the process that receives this need not have.
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def extended(self, vocabulary: Vocabulary, network: Network, windower: Windower) -> "Ranker":
-        added = encode_names(vocabulary.concepts[len(self.names) :], network, windower)
-        return replace(self, vocabulary=vocabulary, names=torch.cat([self.names, added]))
+        known, outputs = len(self.names), vocabulary.output_count
+        names = torch.cat([self.names, encode_names(vocabulary.concepts[known:], network, windower)])
+        priors = estimate_priors(vocabulary, centred(names, outputs), known)
+        aspects = np.append(self.aspects, priors.aspects[outputs:])
+        offsets = np.append(self.offsets, priors.offsets()[outputs:])
+        return replace(self, vocabulary=vocabulary, names=names, aspects=aspects, offsets=offsets)
 
     @cached_property
     def finder(self) -> Finder:
-        outputs = self.vocabulary.output_count
-        vectors = self.names.float()
-        vectors = F.normalize(vectors.sub_(vectors[:outputs].mean(0)), out=vectors)
-        aspects = self._aspects(vectors)
-        lexicon, recall = Lexicon(self.vocabulary.concepts, self.idf), Recall(self.memory, aspects[:outputs])
-        return Finder(
-            self.vocabulary, vectors, aspects, lexicon, self.idf, recall, self.per_aspect, np.ones(outputs, bool)
-        )
-
-    def _aspects(self, vectors: Tensor) -> NDArray[np.int64]:
-        """Each concept's aspect. One that names none joins the aspect whose trained concepts it is most like."""
-        numbers = {aspect: number for number, aspect in enumerate(self.vocabulary.aspects)}
-        aspects = np.array([numbers.get(str(concept.aspect), -1) for concept in self.vocabulary.concepts])
-        groups = vectors[: self.vocabulary.output_count].split(list(self.vocabulary.outputs.values()))
-        if len(groups) == 1:
-            return np.zeros_like(aspects)
-        for rows in torch.from_numpy(np.flatnonzero(aspects < 0)).split(4096):
-            similarity = [(vectors[rows] @ group.T).topk(min(3, len(group))).values.mean(1) for group in groups]
-            aspects[rows.numpy()] = torch.stack(similarity).argmax(0).numpy()
-        return aspects
-
-    @cached_property
-    def _logit_penalties(self) -> Floats:
-        """By aspect, what comes off an untrained concept's logit: the more of them, the more match by chance."""
-        trained = np.array(list(self.vocabulary.outputs.values()))
-        return np.log(np.bincount(self.finder.aspects) / trained).astype(np.float32)
+        vocabulary, trained = self.vocabulary, np.arange(len(self.names)) < self.vocabulary.output_count
+        vectors, lexicon = centred(self.names, vocabulary.output_count), Lexicon(vocabulary.concepts, self.memory.idf)
+        return Finder(vocabulary, vectors, self.aspects, lexicon, self.memory, self.per_aspect, trained, ~trained)
 
     def tensors(self) -> dict[str, Tensor]:
         # The keys are part of the tagger's format.
-        arrays = {"rarity": self.idf, "per_aspect": np.array([self.per_aspect])}
-        for field in fields(Memory):
-            matrix = getattr(self.memory, field.name)
-            arrays |= {f"{field.name}.{part}": np.asarray(getattr(matrix, part)) for part in (*_MATRIX_PARTS, "shape")}
-        return (
-            {name: torch.tensor(array) for name, array in arrays.items()}
-            | {"names": self.names}
-            | self.scorer.state_dict()
-        )
+        arrays = {"aspects": self.aspects, "offsets": self.offsets, "per_aspect": np.array([self.per_aspect])}
+        tensors = {name: torch.tensor(array) for name, array in (arrays | self.memory.arrays()).items()}
+        return tensors | {"names": self.names} | self.scorer.state_dict()
 
     @staticmethod
     def from_tensors(tensors: dict[str, Tensor], vocabulary: Vocabulary, spans: bool) -> "Ranker":
-        def matrix(name: str) -> Matrix:
-            stored = Matrix(
-                tuple(tensors[f"{name}.{part}"].numpy() for part in _MATRIX_PARTS),
-                tuple(tensors[f"{name}.shape"].tolist()),
-            )
-            stored.check_format()
-            return stored
-
-        scorer = Scorer(spans)
+        arrays, names = {name: tensor.numpy() for name, tensor in tensors.items()}, tensors["names"]
+        memory = RecordMemory(arrays, vocabulary.aspect_of_output) if "rarity" in arrays else Memory.stored(arrays)
+        scorer = Scorer(memory.features, spans)
         scorer.load_state_dict({name: tensors[name] for name in scorer.state_dict()})
-        memory = Memory(*(matrix(field.name) for field in fields(Memory)))
-        return Ranker(
-            vocabulary, tensors["names"], tensors["rarity"].numpy(), memory, scorer, int(tensors["per_aspect"])
-        )
+        if "aspects" not in arrays:  # Formats 1 and 2 hold all untrained concepts of an aspect back alike.
+            aspects = aspects_by_name(vocabulary, vocabulary.concepts, centred(names, vocabulary.output_count))
+            shares = np.bincount(vocabulary.aspect_of_output) / np.bincount(aspects)
+            arrays |= {"aspects": aspects, "offsets": np.log(shares, dtype=np.float32)[aspects]}
+        per_aspect = int(tensors["per_aspect"])
+        return Ranker(vocabulary, names, arrays["aspects"], arrays["offsets"], memory, scorer, per_aspect)

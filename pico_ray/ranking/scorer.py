@@ -7,13 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pico_ray.config import FOLDS
-from pico_ray.ranking.candidates import FEATURES, LEARNT_FEATURES
-from pico_ray.ranking.marks import SPAN_FEATURES
+from pico_ray.ranking.features import Features
 from pico_ray.records import ASPECTS
 
 _HIDDEN = 64
 _BATCH = 512
-_EPOCHS = 12
+_EPOCHS = 6
 _FIRST_LOGIT = -3.0
 
 
@@ -23,16 +22,15 @@ class Scorer(nn.Module):
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, spans: bool = False) -> None:
+    def __init__(self, features: Features, spans: bool) -> None:
         super().__init__()
-        names = FEATURES + SPAN_FEATURES if spans else FEATURES
-        widths = [2 * len(names) + len(ASPECTS) + 1, _HIDDEN, _HIDDEN, 1]
+        self._from_text = torch.tensor(2 * features.from_text(spans))
+        widths = [len(self._from_text) + len(ASPECTS) + 1, _HIDDEN, _HIDDEN, 1]
         shapes = list(itertools.pairwise(widths))
         self.weights = nn.ParameterList(torch.randn(FOLDS, a, b) * a**-0.5 for a, b in shapes)
         self.biases = nn.ParameterList(torch.full((FOLDS, 1, b), _FIRST_LOGIT if b == 1 else 0.0) for _, b in shapes)
-        self.register_buffer("mean", torch.zeros(2 * len(names)))
-        self.register_buffer("scale", torch.ones(2 * len(names)))
-        self._from_text = torch.tensor(2 * [name.removesuffix("_behind") not in LEARNT_FEATURES for name in names])
+        self.register_buffer("mean", torch.zeros(len(self._from_text)))
+        self.register_buffer("scale", torch.ones(len(self._from_text)))
 
     def forward(self, features: Tensor, aspects: Tensor, trained: Tensor) -> Tensor:
         """Logits of [folds, rows]. A row that is not `trained` is judged by its text features alone."""
@@ -46,7 +44,8 @@ class Scorer(nn.Module):
         spread = _spread(features[:: 1 + len(features) // 100_000])
         self.mean, self.scale = spread.mean(0), spread.std(0, correction=0) + 1e-3
         steps = min(8000, max(300, _EPOCHS * len(features) // _BATCH))
-        optimizer = torch.optim.AdamW(self.parameters(), weight_decay=0.1, fused=True)
+        # The decay adds up to the same over any number of steps, and so counts for more where candidates are few.
+        optimizer = torch.optim.AdamW(self.parameters(), weight_decay=700 / max(1000, steps), fused=True)
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 6e-3, total_steps=steps, pct_start=0.1)
         # A quarter of each batch poses as concepts without training records, to teach the scoring of those.
         trained = torch.arange(_BATCH) % 4 > 0
@@ -55,7 +54,7 @@ class Scorer(nn.Module):
             logits = self(features[rows], aspects[rows], trained)
             counts = folds[rows] != torch.arange(FOLDS)[:, None]
             optimizer.zero_grad()
-            F.binary_cross_entropy_with_logits(logits, right[rows].expand_as(logits), counts.float()).backward()
+            F.binary_cross_entropy_with_logits(logits, right[rows].float().expand_as(logits), counts.float()).backward()
             optimizer.step()
             schedule.step()
 

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import re
 import threading
 import unicodedata
@@ -18,14 +19,15 @@ _TITLE = re.compile(r"\s*(?:[^\n]{1,500}(?=\n)|.{0,500}?[.?!](?=\s)|.{0,200})", 
 _SKIPPED = frozenset(["and", "at", "by", "due", "for", "in", "of", "on", "or", "s", "the", "to", "with"])
 _stemmer, _stemmer_lock = Stemmer.Stemmer("english"), threading.Lock()
 
+Hashes = NDArray[np.uint64]
+
 
 class Stems(NamedTuple):
-    stems: NDArray[np.uint64]
+    stems: Hashes
     """A hash of each stem."""
     ranges: NDArray[np.int64]
     """[words, 2]: the characters of each."""
     title_end: int
-    """Where the first line ends, or in a text of one line, the first sentence."""
 
 
 @functools.lru_cache(2**19)
@@ -44,15 +46,27 @@ def stems_of(term: str) -> list[int]:
 
 def read_stems(text: str) -> Stems:
     words, ranges = split_words(text, STEMMED_WORD)
-    stems, repeats = list(map(_stem, words)), np.ones(len(words), np.int64)
-    long_forms = {short: stems_of(long) for short, long in abbreviations(text).items()}
-    for place in reversed([place for place, word in enumerate(words) if word in long_forms]):
+    stems: list[tuple[int, ...]] = [(_stem(word),) for word in words]
+    long_forms = {short: tuple(stems_of(long)) for short, long in abbreviations(text).items()}
+    for place in [place for place, word in enumerate(words) if word in long_forms]:
         # In brackets it stays as it is: its long form stands before it, and a label may be named by the short one.
         if not text.endswith(("(", "["), 0, ranges[place, 0]):
-            stems[place : place + 1] = long_forms[words[place]]
-            repeats[place] = len(long_forms[words[place]])
-    hashes, title = np.array(stems, np.uint64), _TITLE.match(text)
-    return Stems(hashes[hashes > 0], ranges.repeat(repeats, 0)[hashes > 0], title.end() if title else 0)
+            stems[place] = long_forms[words[place]]
+    hashes = np.fromiter(itertools.chain.from_iterable(stems), np.uint64)
+    repeats = np.fromiter(map(len, stems), np.int64)
+    return Stems(hashes[hashes > 0], ranges.repeat(repeats, 0)[hashes > 0], title_end(text))
+
+
+def ngrams(words: Stems) -> Hashes:
+    """Its stems and pairs of stems. The title's stems count three times."""
+    title = words.stems[words.ranges[:, 0] < words.title_end]
+    return np.concatenate([words.stems, title, title, words.stems[:-1] * np.uint64(1_000_003) + words.stems[1:]])
+
+
+def title_end(text: str) -> int:
+    """Where the first line ends, or in a text of one line, the first sentence."""
+    title = _TITLE.match(text)
+    return title.end() if title else 0
 
 
 def abbreviations(text: str) -> dict[str, str]:

@@ -64,7 +64,7 @@ def load_tagger(location: str | os.PathLike[str], device: str = "auto", precisio
         encoder, tokenizer, windower = load_encoder(str(folder), config)
         encoder.freeze()
         spans = manifest.get("spans")
-        decoder = Decoder(**spans or {})
+        decoder = Decoder(**{"tidy": False} | (spans or {}))
         vocabulary = Vocabulary(stored_concepts(folder), manifest["outputs"])
         network = Network(encoder, vocabulary.outputs, config, bool(spans))
         loaded = {name: tensor for name, tensor in network.state_dict().items() if name.startswith("encoder.model.")}

@@ -10,7 +10,7 @@ from pico_ray.runtime.files import read_manifest
 from pico_ray.runtime.hashing import checksum
 from pico_ray.runtime.paths import TAGGER_FILE
 
-FORMAT = 2
+FORMAT = 3
 # Weights, settings and tokenisers, in the folder itself: nothing that could be imported or unpickled.
 _DATA_FILE = re.compile(r"\w[\w.-]*\.(json|jsonl|safetensors|txt|model|codes)")
 

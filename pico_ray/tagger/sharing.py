@@ -12,16 +12,22 @@ from pico_ray.tagger.locate import HUB_SCHEME, locate, reason
 from pico_ray.tagger.manifest import tagger_files
 
 
-def share_tagger(location: str, destination: str) -> str:
+def share_tagger(location: str, destination: str, with_records: bool = False) -> str:
     """Upload a tagger as the newest version at `destination`, and return the name of that very version."""
     place = re.fullmatch(rf"models:/(?P<model>[^/:@]+)|{HUB_SCHEME}(?P<repository>[\w.-]+/[\w.-]+)", destination)
     if not place:
         raise UserError(f"--to must be models:/NAME for MLflow, or {HUB_SCHEME}OWNER/NAME for the Hugging Face Hub.")
     folder = locate(location)
+    from pico_ray.ranking.record_memory import RecordMemory
     from pico_ray.tagger.folder import load_tagger
 
     # A damaged tagger is better found now than by a colleague.
-    load_tagger(folder, "cpu")
+    ranker = load_tagger(folder, "cpu").ranker
+    if ranker and isinstance(ranker.memory, RecordMemory) and not with_records:
+        raise UserError(
+            f"{location} was trained by pico-ray 0.2.0 or earlier, and holds the words and labels of each training "
+            "record, which anyone who has it can recover. Train it again, or add --with-records to upload it as it is."
+        )
     files = [folder / name for name in (TAGGER_FILE, *tagger_files(folder / TAGGER_FILE, location))]
     return _to_mlflow(files, place["model"]) if place["model"] else _to_hub(files, place["repository"])
 
@@ -31,7 +37,7 @@ def _to_hub(files: list[Path], repository: str) -> str:
 
     hub = HfApi()
     try:
-        # A tagger holds words of its training texts. A repository that exists keeps its own visibility.
+        # A repository that exists keeps its own visibility.
         hub.create_repo(repository, private=True, exist_ok=True)
         additions = [CommitOperationAdd(file.name, file) for file in files]
         commit = hub.create_commit(repository, additions, commit_message="Upload a pico-ray tagger")

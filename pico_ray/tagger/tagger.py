@@ -15,15 +15,17 @@ from pico_ray.errors import UserError
 from pico_ray.model.batch import Batch, inference_batches
 from pico_ray.model.decoder import Decoder
 from pico_ray.model.network import Network
-from pico_ray.ranking.memory import Floats
+from pico_ray.ranking.arrays import Floats
 from pico_ray.ranking.ranker import Ranker
 from pico_ray.ranking.scores import Scores
 from pico_ray.records import PICO_ASPECTS, Span, check_text
 from pico_ray.runtime.hardware import parallel_map
-from pico_ray.runtime.iterators import batched
+from pico_ray.runtime.iterators import batched, groups_within
+from pico_ray.tagger.sections import joined_tags, split_sections
 from pico_ray.vocabulary import Concept, Vocabulary, parse_concept
 
 TEXTS_AT_ONCE = 256
+_CHARACTERS_AT_ONCE = 1_000_000
 
 
 @dataclass
@@ -58,8 +60,8 @@ class Tagger:
         """The score at which a concept is reported."""
         if not self.aspect_thresholds:
             return self.threshold
-        # A label's F1 is best at a threshold of half that F1, and rare labels have lower ones.
         count = sum(self.vocabulary.concepts[number].count for number in self.vocabulary.numbers({aspect: [label]}))
+        # A label's F1 is best at a threshold of half that F1, and rare labels have lower ones.
         return self.aspect_thresholds[aspect] * (count + 1) / (count + 2)
 
     def reported(self, scores: Scores) -> Scores:
@@ -91,6 +93,12 @@ class Tagger:
         return self.windower.with_words(texts) if self.span_aspects else self.windower(texts, bool(self.ranker))
 
     def _tag(self, texts: list[str]) -> list[dict[str, Any]]:
+        by_text = [list(split_sections(text)) for text in texts]
+        groups = groups_within(_CHARACTERS_AT_ONCE, (section.text for own in by_text for section in own), len)
+        tags = (pico for group in groups for pico in self._tag_sections(group))
+        return [joined_tags(sections, [next(tags) for _ in sections]) for sections in by_text]
+
+    def _tag_sections(self, texts: list[str]) -> list[dict[str, Any]]:
         scores, spans = self.read(texts, self.examples(texts), self.lowest_threshold - 1e-4)
         results = self.concept_tags(texts, self.reported(scores))
         for text, result, found in zip(texts, results, spans, strict=False):
@@ -123,13 +131,13 @@ class Tagger:
             _ = self.ranker.finder  # Built here, or else each thread would build its own.
 
         def work(number: int) -> tuple[Scores, list[list[tuple[Span, float]]]]:
-            batch, scores = batches[number], Scores.empty()
+            batch, own, scores = batches[number], texts[firsts[number] : firsts[number + 1]], Scores.empty()
             states, token_states = network.encode_for_both(batch)
             words = [e.words for e in batch.examples if e.words is not None]
             probabilities = network.span_head.predict(token_states, batch) if network.span_head and words else []
-            spans = [self.decoder(*pair) for pair in zip(probabilities, words, strict=True)]
+            spans = [self.decoder(*parts) for parts in zip(probabilities, words, own, strict=False)]
             if network.head and lowest is not None:
-                scores = self._score(texts[firsts[number] : firsts[number + 1]], batch, states, probabilities, lowest)
+                scores = self._score(own, batch, states, probabilities, lowest)
             return scores._replace(records=scores.records + firsts[number]), spans
 
         parts = parallel_map(work, range(len(batches)), network.device)
@@ -138,10 +146,10 @@ class Tagger:
     def _score(
         self, texts: Sequence[str], batch: Batch, states: Tensor, probabilities: list[Floats], lowest: float
     ) -> Scores:
-        logits = self.network.predict(states, batch)
+        head = self.network.predict(states, batch)
         if self.ranker:
-            return self.ranker.rank(texts, batch, states, logits, probabilities, lowest)
-        values = logits.sigmoid()
+            return self.ranker.rank(texts, batch, states, head, probabilities, lowest)
+        values = head.logits.sigmoid()
         rows, outputs = (values >= lowest).nonzero().T
         aspects, no_evidence = self.network.aspect_of_output[outputs], rows.new_zeros(len(rows), 2)
         return Scores(*(part.cpu().numpy() for part in (rows, outputs, aspects, values[rows, outputs], no_evidence)))

@@ -32,14 +32,20 @@ class Shuffled:
 class TrainingSet:
     vocabulary: Vocabulary
     rows: Rows
+    uses: NDArray[np.int64]
+    """[members, outputs]: how many of the records that the member learns from have the label."""
     priors: NDArray[np.float32]
-    """[members, outputs]: how common each label is among the records that the member learns from."""
+    """Their share."""
     validation: list[Record]
     validation_fold: int
     """0 where validation is a fold of the training data, and NO_FOLD where the user gave it."""
     fingerprint: str
     span_records: int
     span_validation: list[Record]
+    listed: NDArray[np.bool_]
+    """The concepts whose id the vocabulary file has."""
+    given_away: NDArray[np.int64]
+    """The outputs that exist only because validation records have them. A new text's labels would have none."""
 
     def example(self, row: Row) -> Example:
         labels = row["labels"]
@@ -91,19 +97,25 @@ def assemble(
     if has_spans and not any(record.spans for record in span_validation):
         raise UserError("No validation record has spans; give more records with spans, or some as --validation.")
 
-    def prior(concept: Concept, member: int) -> float:
-        aspect = str(concept.aspect)
-        uses = totals[aspect][concept.id] - tally.labels[aspect][member][concept.id]
-        return (uses + 0.5) / (sum(tally.annotated[aspect]) - tally.annotated[aspect][member] + 1)
+    def by_member(folds: list[int]) -> list[int]:
+        return [sum(folds) - folds[member] for member in range(config.members)]
 
+    rows = {(concept.aspect, concept.id) for concept in concepts}
+    listed = np.array([(None, c.id) in rows or (c.aspect, c.id) in rows for c in vocabulary.concepts], bool)
     outputs = vocabulary.concepts[: vocabulary.output_count]
+    uses = np.array([by_member([fold[c.id] for fold in tally.labels[str(c.aspect)]]) for c in outputs], np.int64).T
+    annotated = np.array([by_member(tally.annotated[str(c.aspect)]) for c in outputs], np.int64).T
+    only_held = np.array([not given and c.count == tally.labels[str(c.aspect)][0][c.id] for c in outputs], bool)
     return TrainingSet(
         vocabulary=vocabulary,
         rows=shuffled.rows,
-        priors=np.array([[prior(c, member) for c in outputs] for member in range(config.members)], np.float32),
+        uses=uses,
+        priors=((uses + 0.5) / (annotated + 1)).astype(np.float32),
         validation=held_out if has_concepts else [],
         validation_fold=NO_FOLD if given else 0,
         fingerprint=f"{tally.fingerprint:016x}",
         span_records=tally.span_records if has_spans else 0,
         span_validation=span_validation if has_spans else [],
+        listed=listed,
+        given_away=np.flatnonzero(only_held & ~listed[: len(outputs)]),
     )

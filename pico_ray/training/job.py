@@ -26,7 +26,6 @@ from pico_ray.training.dataset import Shuffled, assemble
 from pico_ray.training.inputs import Inputs, records_fingerprint
 from pico_ray.training.rows import RowsInMemory
 from pico_ray.training.stream import Stream
-from pico_ray.training.validation import Weights
 from pico_ray.vocabulary import Concept
 
 _PREFETCHED_CHUNKS = 4
@@ -50,7 +49,7 @@ class Job:
         self.config = config
         self.striped = False
         """As in `Stream`. It is for the command to decide, once it knows which run it continues."""
-        self.free_thresholds = thresholds is None and config.threshold is None
+        self.searched_thresholds = list(thresholds or ())
         self.thresholds = (thresholds or THRESHOLDS) if config.threshold is None else [config.threshold]
         self.data = assemble(
             records, config, inputs.validation, inputs.concepts, thesaurus, inputs.reading.reconcile_labels
@@ -65,6 +64,8 @@ class Job:
             # Without this start, a head with thousands of outputs spends its first epochs learning to say no.
             network.head.bias.data[:, 0] = torch.from_numpy(self.data.priors).logit()
         self.cache = StateCache(self.network)
+        table = encoder.token_vectors()
+        self.first_token_vectors = table.detach().clone() if table.requires_grad else None
 
     @property
     def network(self) -> Network:
@@ -99,12 +100,6 @@ class Job:
         self.cache.attach(examples + held_out)
         self.cache.attach(self.artificial)
         return examples
-
-    def adopt(self, weights: Weights | None, threshold: float) -> Tagger:
-        """The tagger as it was at some validation, without a ranker."""
-        self.network.load_state_dict(weights or {}, strict=False)
-        self.tagger.threshold = threshold
-        return self.tagger
 
     def fingerprints(self, inputs: Inputs) -> dict[str, str]:
         """What a run must have in common with the one that it continues, besides its settings."""

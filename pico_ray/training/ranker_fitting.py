@@ -1,6 +1,5 @@
 """Fitting the ranker on records that neither the head nor the memory has seen."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,113 +8,73 @@ import torch
 
 from pico_ray.config import FOLDS, Config
 from pico_ray.console import progress
-from pico_ray.data.tokens import Windower
 from pico_ray.errors import UserError
 from pico_ray.model.batch import Batch, token_budget
-from pico_ray.model.network import Network
-from pico_ray.ranking.candidates import Candidates, Finder, Ints
-from pico_ray.ranking.lexicon import Lexicon
-from pico_ray.ranking.memory import BUCKETS, Floats, Memory, Recall, measure_idf, rows_of, tf_idf, word_buckets
-from pico_ray.ranking.ranker import Ranker, encode_names
+from pico_ray.ranking.arrays import Flags, Floats, Ints
+from pico_ray.ranking.candidates import Candidates, Finder
+from pico_ray.ranking.priors import estimate_priors
+from pico_ray.ranking.ranker import Ranker, centred, encode_names
 from pico_ray.ranking.scorer import Scorer
 from pico_ray.ranking.scores import Scores
-from pico_ray.ranking.stems import read_stems
 from pico_ray.records import Record
 from pico_ray.runtime.hardware import parallel_map
 from pico_ray.runtime.iterators import groups_within
-from pico_ray.training.cache import StateCache
-from pico_ray.vocabulary import Vocabulary
+from pico_ray.training.job import Job
+from pico_ray.training.memory_fitting import Index
+from pico_ray.training.split import Sample
 
 FEWEST_RECORDS = 25
 """With fewer to learn from, the ranker only spoils the head's scores."""
 _MOST_PER_FOLD = 5000
 
 
-def held_out(sample: Sequence[tuple[Record, int]], config: Config) -> Ints:
+def held_out(sample: Sample, config: Config) -> Ints:
     """The rows of the sample that some member of the head has not learnt from, by fold."""
     folds = np.array([fold for _, fold in sample])
     return np.concatenate([np.flatnonzero(folds == fold)[:_MOST_PER_FOLD] for fold in range(config.members)])
 
 
-def fit_ranker(
-    network: Network,
-    windower: Windower,
-    vocabulary: Vocabulary,
-    sample: Sequence[tuple[Record, int]],
-    cache: StateCache,
-) -> tuple[Ranker, list[Record], Scores]:
-    """The ranker, the records that it learnt from, and scores for those as if they were new."""
-    torch.manual_seed(network.config.seed)
+def fit_ranker(job: Job, sample: Sample) -> tuple[Ranker, list[Record], Scores]:
+    """The ranker, the records that it learnt from, and its scores for those as if they were new."""
+    torch.manual_seed(job.config.seed)
     records, folds = [record for record, _ in sample], np.array([fold for _, fold in sample])
-    memory, idf = _remember(records, vocabulary)
+    vocabulary, outputs = job.data.vocabulary, job.data.vocabulary.output_count
+    index, names = Index(records, vocabulary), encode_names(vocabulary.concepts, job.network, job.tagger.windower)
+    memory = index.memory(np.ones(len(records), bool))
+    priors = estimate_priors(vocabulary, centred(names, outputs), outputs)
     per_record = max(np.mean([len(r.labels[a]) for r in records if a in r.labels] or [0]) for a in vocabulary.aspects)
-    names = encode_names(vocabulary.concepts, network, windower)
-    ranker = Ranker(
-        vocabulary, names, idf, memory, Scorer(bool(network.span_head)), int(np.clip(14 * per_record, 32, 160))
-    )
+    scorer, per_aspect = Scorer(memory.features, bool(job.network.span_head)), int(np.clip(14 * per_record, 32, 160))
+    ranker = Ranker(vocabulary, names, priors.aspects, priors.offsets(), memory, scorer, per_aspect)
 
-    held = held_out(sample, network.config)
-    found = _held_out_candidates(ranker, network, windower, cache, [records[row].text for row in held], held, folds)
-    aspects = ranker.finder.aspects[found.concepts]
-    annotated = memory.annotated.toarray()[held[found.records], aspects] > 0
-    found, aspects = Candidates(*(column[annotated] for column in found)), aspects[annotated]
-    if not len(aspects):
+    held = held_out(sample, job.config)
+    found = _held_out_candidates(job, ranker.finder, index, [records[row].text for row in held], held, folds)
+    found = found.where(index.annotated.toarray()[held[found.records], ranker.aspects[found.concepts]] > 0)
+    if not found.trained.any():
         raise UserError("The held-out records share no aspect with the others; give more labelled records.")
-    right = memory.labels[held[found.records], found.concepts]
-    scores = fit_scorer(ranker.scorer, found, aspects, right, held[found.records] % FOLDS)
-    return ranker, [records[row] for row in held], scores
+    right = (index.labels[held[found.records], found.concepts.clip(max=outputs - 1)] > 0) & (found.concepts < outputs)
+    logits = fit_scorer(scorer, found, ranker.aspects[found.concepts], right, held[found.records] % FOLDS)
+    untrained = ~found.trained
+    ranker.offsets = priors.fitted_offsets(found.concepts[untrained], logits[untrained], right[untrained])
+    return ranker, [records[row] for row in held], ranker.scores(found, logits)
 
 
-def fit_scorer(scorer: Scorer, found: Candidates, aspects: Ints, right: Floats, folds: Ints) -> Scores:
-    """Fit it, and score each candidate with the perceptron that did not learn from its record."""
-    columns = [torch.from_numpy(column) for column in (found.features, aspects, right, folds)]
-    scorer.fit(*columns)
+def fit_scorer(scorer: Scorer, found: Candidates, aspects: Ints, right: Flags, folds: Ints) -> Floats:
+    """Fit it, and give each candidate the logit of the perceptron that did not learn from its record."""
+    scorer.fit(*(torch.from_numpy(column[found.trained]) for column in (found.features, aspects, right, folds)))
+    columns = (torch.from_numpy(column).split(32768) for column in (found.features, aspects, found.trained, folds))
     with torch.no_grad():
-        blocks = zip(*(column.split(32768) for column in columns), strict=True)
-        logits = [scorer(x, a, torch.ones(len(x), dtype=torch.bool)).gather(0, f[None])[0] for x, a, _, f in blocks]
-    return Scores(found.records, found.concepts, aspects, torch.cat(logits).sigmoid().numpy(), found.evidence)
-
-
-def _remember(records: Sequence[Record], vocabulary: Vocabulary) -> tuple[Memory, Floats]:
-    outputs = vocabulary.output_count
-    lexicon = Lexicon(vocabulary.concepts[:outputs], np.ones(1, np.float32))
-    buckets, mentioned, in_title = [], [], []
-    with progress("Indexing", len(records), "records") as update:
-        for done, record in enumerate(records, 1):
-            words = read_stems(record.text)
-            buckets.append(word_buckets(words).astype(np.int32))
-            mentioned.append(np.unique(lexicon.mentions(words).concepts))
-            in_title.append(np.flatnonzero(lexicon.best_cover(lexicon.stem_counts(words)[1]) > 0.999))
-            update(done)
-    counts = rows_of(buckets, BUCKETS)
-    idf = measure_idf(counts)
-    labels = rows_of((vocabulary.numbers(record.labels) for record in records), outputs)
-    aspects = ([n for n, aspect in enumerate(vocabulary.aspects) if aspect in record.labels] for record in records)
-    matrices = (
-        labels,
-        rows_of(mentioned, outputs),
-        rows_of(in_title, outputs),
-        rows_of(aspects, len(vocabulary.aspects)),
-    )
-    return Memory.of(tf_idf(counts, idf), *matrices), idf
+        logits = [scorer(*inputs).gather(0, own[None])[0] for *inputs, own in zip(*columns, strict=True)]
+    return torch.cat(logits).numpy()
 
 
 def _held_out_candidates(
-    ranker: Ranker,
-    network: Network,
-    windower: Windower,
-    cache: StateCache,
-    texts: list[str],
-    rows: Ints,
-    folds: Ints,
+    job: Job, whole: Finder, index: Index, texts: list[str], rows: Ints, folds: Ints
 ) -> Candidates:
     """Candidates for each fold's texts, from the head's member and a memory that both had that fold held out."""
+    network, windower, concepts = job.network.eval(), job.tagger.windower, job.data.vocabulary.concepts
     examples = windower.with_words(texts) if network.span_head else windower(texts, offsets=True)
-    cache.attach(examples)
-    outputs = ranker.vocabulary.output_count
-    counts = np.array([concept.count for concept in ranker.vocabulary.concepts[:outputs]])
-    parts, done = [], 0
-    network.eval()
+    job.cache.attach(examples)
+    counts, parts, done = np.array([concept.count for concept in concepts]), [], 0
 
     def find(finder: Finder, numbers: list[int]) -> Candidates:
         batch = Batch([examples[number] for number in numbers], network.device)
@@ -128,10 +87,11 @@ def _held_out_candidates(
 
     with progress("Ranking", len(texts), "records") as update:
         for fold, size in zip(*np.unique(folds[rows], return_counts=True), strict=True):
-            recall = Recall(ranker.memory.only(folds != fold), ranker.finder.aspects[:outputs])
-            # A label that only this fold has is in the vocabulary because it is right here, which would be a giveaway.
-            trained = counts > ranker.memory.labels[folds == fold].sum(0)
-            finder = replace(ranker.finder, recall=recall, trained=trained, with_unseen=False)
+            # Without this fold, a label that only it has would be an untrained row of the vocabulary, or else unknown.
+            in_fold = index.labels[folds == fold].sum(0)
+            trained = counts > np.pad(in_fold, (0, len(counts) - len(in_fold)))
+            memory, untrained = index.memory(folds != fold), job.data.listed & ~trained
+            finder = replace(whole, memory=memory, trained=trained, untrained=untrained)
             for example in examples[done : done + size]:
                 example.fold = int(fold)
             runs = groups_within(token_budget(network.device), range(done, done + size), lambda n: len(examples[n].ids))

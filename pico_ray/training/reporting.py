@@ -10,6 +10,7 @@ from pico_ray.errors import UserError
 from pico_ray.runtime.interruption import Interruption
 from pico_ray.runtime.paths import CHECKPOINT_FOLDER
 from pico_ray.runtime.tracking import Run
+from pico_ray.training.calibration import adopt
 from pico_ray.training.checkpoints import Checkpoints
 from pico_ray.training.events import Event, Progress, Report, Saved, Started
 from pico_ray.training.job import Job
@@ -69,7 +70,7 @@ class _InterimTagger:
             if best := self._checkpoints.latest().best:
                 learning = self._job.network.learnt_weights()
                 try:
-                    self._job.adopt(best.weights, best.threshold).save(self._folder)
+                    adopt(self._job, best).save(self._folder)
                 finally:
                     self._job.network.load_state_dict(learning, strict=False)
                 self._saved_at = best.step

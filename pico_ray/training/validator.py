@@ -46,7 +46,12 @@ def concept_scorer(job: Job, records: list[Record]) -> Callable[[Tagger, float],
     for example in examples:
         example.fold = job.data.validation_fold
     job.cache.recall(examples)
-    return lambda tagger, lowest: tagger.read(texts, examples, lowest)[0]
+
+    def score(tagger: Tagger, lowest: float) -> Scores:
+        scores, _ = tagger.read(texts, examples, lowest)
+        return scores.where(~np.isin(scores.concepts, job.data.given_away))
+
+    return score
 
 
 def span_counter(job: Job, records: list[Record]) -> Callable[[Tagger], Counts]:

@@ -130,13 +130,14 @@ def _draw_noise(outcomes: dict[str, list[Outcome]], path: Path) -> bool:
     return True
 
 
-def _test(test: list[Record], job: Job, best: Validation, folder: Path) -> None:
-    calibrate(job, best)
+def _test(test: list[Record], job: Job, best: Validation, folder: Path) -> Validation:
+    result = calibrate(job, best).result
     test = in_terms_of(job.tagger.vocabulary.concepts, test)
     tags = job.tagger.tag(record.text for record in test)
     samples = bootstrap_micro_f1(compare(test, tags), len(test)).mean(1)
     results = evaluate(test, tags, job.tagger.vocabulary.concepts)
     write_json(folder / "test.json", results | {"labels": [], "bootstrap": samples.tolist()})
+    return result
 
 
 def _report(outcomes: dict[str, list[Outcome]], test_records: int) -> str:

@@ -21,45 +21,71 @@ _WHOLE_NUMBERS = (
 )
 
 
+class _Sampler(optuna.samplers.TPESampler):
+    """While `exploring` it draws at random, since TPE would keep proposing the best settings that it knows."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__(seed=seed, n_startup_trials=6)
+        self.exploring, self._random = False, optuna.samplers.RandomSampler(seed + 1)
+
+    def infer_relative_search_space(self, study: optuna.Study, trial: optuna.trial.FrozenTrial) -> dict[str, Any]:
+        return {} if self.exploring else super().infer_relative_search_space(study, trial)
+
+    def sample_independent(self, *args: Any, **options: Any) -> Any:
+        sample = self._random.sample_independent if self.exploring else super().sample_independent
+        return sample(*args, **options)
+
+
 class Search(OptunaSearch):
     """It knows the ledger's trials, proposes no settings twice, lets `grid` values take turns, and keeps the budget."""
 
-    def __init__(self, space: Space, ledger: Ledger) -> None:
+    def __init__(self, space: Space, ledger: Ledger, defaults: Settings | None = None) -> None:
+        """`defaults` are tried first. They may lie outside the space, so Optuna does not hear of them."""
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self._sweep, self._ledger = space, ledger
+        self._sweep, self._ledger, self._defaults = space, ledger, defaults
         self._unfinished = list(ledger.unfinished.values())
         self._begun = len(ledger.results)
         self._deadline = time.monotonic() + 60 * (space.minutes or math.inf)
         self._tried = [trial.settings for trial in (*ledger.results, *self._unfinished)]
+        proposed = [settings for settings in self._tried if settings != defaults]
         lists = {key: d.values for key, d in space.searched.items() if d.grid or space.search == "grid"}
         self._grid = [dict(zip(lists, row, strict=True)) for row in itertools.product(*lists.values())]
-        self._turn = len(self._tried)
+        self._turn = len(proposed)
         self._from_grid: Settings = {}
         self._proposals: dict[str, str] = {}
         """By the id of a trial, that of the proposal which it took."""
-        sampler = optuna.samplers.TPESampler(seed=space.base.seed + len(ledger.results), n_startup_trials=6)
-        super().__init__(self._define, "score", "max", points_to_evaluate=list(self._tried), sampler=sampler)
+        self._draws = _Sampler(space.base.seed + len(ledger.results))
+        super().__init__(self._define, "score", "max", points_to_evaluate=proposed, sampler=self._draws)
         for result in ledger.results:
-            super().suggest(f"earlier {result.number}")
-            self.on_trial_complete(f"earlier {result.number}", {"score": result.score})
+            if result.settings != defaults:
+                super().suggest(f"earlier {result.number}")
+                super().on_trial_complete(f"earlier {result.number}", {"score": result.score})
 
     def suggest(self, trial_id: str) -> Any:
         if self._begun >= (self._sweep.budget or math.inf):
             return Searcher.FINISHED
         self._begun += 1
         if self._unfinished:
-            super().suggest(trial_id)  # It is the next of `points_to_evaluate`.
-            return {"trial": trial_config(self._unfinished.pop(0))}
+            trial = self._unfinished.pop(0)
+            if trial.settings != self._defaults:
+                super().suggest(trial_id)  # It is the next of `points_to_evaluate`.
+                self._proposals[trial_id] = trial_id
+            return {"trial": trial_config(trial)}
         if self._begun > 1 and time.monotonic() > self._deadline:
             return Searcher.FINISHED
-        settings = self._new_settings(trial_id)
-        return Searcher.FINISHED if settings is None else {"trial": trial_config(self._ledger.open(settings))}
+        untried_defaults = self._defaults is not None and self._defaults not in self._tried
+        settings = self._defaults if untried_defaults else self._new_settings(trial_id)
+        if settings is None:
+            return Searcher.FINISHED
+        self._tried.append(settings)
+        return {"trial": trial_config(self._ledger.open(settings))}
 
     def on_trial_result(self, trial_id: str, result: dict[str, Any]) -> None:
         """Optuna needs only the last score, since pruning is the scheduler's."""
 
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
-        super().on_trial_complete(self._proposals.get(trial_id, trial_id), result, error)
+        if trial_id in self._proposals:
+            super().on_trial_complete(self._proposals[trial_id], result, error)
 
     def save(self, checkpoint_path: str) -> None:
         """The ledger is the search's state."""
@@ -74,14 +100,13 @@ class Search(OptunaSearch):
             self._from_grid = self._grid[self._turn % len(self._grid)]
             self._turn += 1
             for attempt in range(tries):
-                proposal = f"{trial_id} {self._turn} {attempt}"
+                proposal, self._draws.exploring = f"{trial_id} {self._turn} {attempt}", attempt > 0
                 settings: Settings = super().suggest(proposal)
                 if settings not in self._tried:
-                    self._tried.append(settings)
                     self._proposals[trial_id] = proposal
                     return settings
-                # A repeat counts as a poor result, which steers the sampler to what it has not tried.
-                self.on_trial_complete(proposal, {"score": 0.0})
+                # The sampler learns nothing from a trial that has failed.
+                super().on_trial_complete(proposal, error=True)
         return None
 
     def _define(self, trial: optuna.Trial) -> Settings:

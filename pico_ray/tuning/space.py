@@ -75,6 +75,12 @@ class Space(BaseModel):
             return [round(low + (high - low) * step / 40, 6) for step in range(41)]
         return sorted({float(value) for value in dimension.values})
 
+    @property
+    def defaults(self) -> Settings:
+        """The settings of a trial that leaves every searched key as `finetune` would."""
+        values = self.base.model_dump() | {"strategy": self.config.get("strategy", "none")}
+        return {key: value for key, value in self.settle(lambda key, _: values[key]).items() if value is not None}
+
     def settle(self, pick: Callable[[str, Dimension], Any]) -> Settings:
         """One trial's settings, given `pick(key, dimension)`. It is not asked for a key whose condition fails."""
         settings: Settings = {}

@@ -31,6 +31,8 @@ from pico_ray.tuning.trial import Shared
 from pico_ray.tuning.trials import Trials, check_nodes, measure_of, share_work
 
 _WEIGHTS = "weights.safetensors"
+_DECIDE_FOLDS = {"head", "ranker", "trainable_layers"}
+"""Where these vary, some trials have only the first fold held out, so all are compared on that one."""
 
 
 def sweep(space: Space, inputs: Inputs, out: OutputDir) -> None:
@@ -52,17 +54,26 @@ def sweep(space: Space, inputs: Inputs, out: OutputDir) -> None:
             run_file.write(parent.id)
             parent.log(params={"data_fingerprint": job.data.fingerprint}, stage="sweep", out=str(out.path))
             parent.attach_yaml(space.model_dump(mode="json", exclude_defaults=True), "space.yaml")
-            shared = Shared(fixed, inputs, ledger, plan, _keep_weights, space.thresholds)
+            # A sweep of format 1 must go on as it began, or its trials could not be compared.
+            defaults = space.defaults if run_file.format > 1 and space.budget != 1 else None
+            every_fold = not space.space.keys() & _DECIDE_FOLDS
+            finish = functools.partial(_finish_trial, every_fold) if run_file.format > 1 else _keep_weights
+            shared = Shared(fixed, inputs, ledger, plan, finish, space.thresholds, defaults)
             trials = Trials(shared, parent, out.scratch, functools.partial(_drop_beaten_weights, ledger))
-            trials.run_search(Search(space, ledger), space.budget, space.prune)
+            trials.run_search(Search(space, ledger, defaults), space.budget, space.prune)
             _conclude(space, shared, parent, out)
     run_file.remove()
     say(how_to_open())
 
 
-def _keep_weights(job: Job, best: Validation, folder: Path) -> None:
+def _finish_trial(every_fold: bool, job: Job, best: Validation, folder: Path) -> Validation:
+    return calibrate(job, _keep_weights(job, best, folder), every_fold).result
+
+
+def _keep_weights(job: Job, best: Validation, folder: Path) -> Validation:
     with explain_write_errors(folder):
         write_bytes(folder / _WEIGHTS, safetensors.torch.save(best.weights or {}))
+    return best
 
 
 def _drop_beaten_weights(ledger: Ledger) -> None:
@@ -85,7 +96,7 @@ def _conclude(space: Space, shared: Shared, parent: Run, out: OutputDir) -> None
 
     chosen = config.model_dump(exclude={"workers", "gpus_per_worker"})
     if space.thresholds:
-        chosen["threshold"] = result.threshold
+        chosen |= {"threshold": result.threshold, "vary_threshold": True}
     write_bytes(out.path / "best_config.yaml", yaml.safe_dump(chosen, sort_keys=False).encode())
     measure = measure_of(shared.inputs)
     rows = [_row(entry, space, measure) for entry in board]

@@ -32,9 +32,10 @@ class Shared:
     inputs: Inputs
     ledger: Ledger
     plan: Plan
-    keep: Callable[[Job, Validation, Path], None]
-    """Called once trained, to store what is wanted of the trial in the given folder."""
+    finish: Callable[[Job, Validation, Path], Validation]
+    """Called once trained, to store what is wanted of the trial in the given folder. It returns the trial's result."""
     thresholds: list[float] | None = None
+    never_pruned: Settings | None = None
 
     def config(self, own: Settings) -> Config:
         return build_config("finetune", self.settings | own)
@@ -48,25 +49,34 @@ def trial_config(trial: Result) -> dict[str, Any]:
 def run_trial(arguments: dict[str, Any], shared: Shared, stop_file: Path) -> None:
     keep_freed_memory()
     torch.set_num_threads(shared.plan.threads())
-    number, config = arguments["trial"]["number"], shared.config(arguments["trial"]["settings"])
-    folder = shared.ledger.folder_of(number)
+    number, settings = arguments["trial"]["number"], arguments["trial"]["settings"]
+    config, folder = shared.config(settings), shared.ledger.folder_of(number)
     status: dict[str, Any] = {"score": 0.0, "threshold": None, "summary": "", "second_half_percent": 0}
     curves: dict[str, float] = {}
 
+    early_stop = ""
+
+    def note(result: Validation) -> None:
+        status.update(
+            score=result.score, threshold=result.threshold, summary=result.summary_with_threshold + early_stop
+        )
+
     def report(event: Event) -> None:
+        nonlocal early_stop
         best = event.best if isinstance(event, Started) else event
         if isinstance(best, Validation) and best.weights:
-            status.update(score=best.score, threshold=best.threshold, summary=best.summary_with_threshold)
+            note(best)
         epochs = event.step / stream.batches_per_epoch
         if isinstance(event, Started):
             tune.report(status | {"epochs": epochs, "first_step": event.step})
             return
         curves.update(event.metrics)
         if isinstance(event, Saved) and event.over and event.step < stream.real_batches:
-            status["summary"] += f", stopped early after {epochs:.3g} epochs"
+            early_stop = f", stopped early after {epochs:.3g} epochs"
         if isinstance(event, Validation):
             # A trial that has done all its training has nothing to save by being pruned.
             percent = max(0, 200 * event.step / stream.real_batches - 100) % 100
+            percent = 0 if settings == shared.never_pruned else percent
             tune.report(status | {"epochs": epochs, "curves": dict(curves), "second_half_percent": percent})
             curves.clear()
 
@@ -82,7 +92,7 @@ def run_trial(arguments: dict[str, Any], shared: Shared, stop_file: Path) -> Non
         checkpoints = Checkpoints(shared.ledger.storage_of(number), config.checkpoint_seconds, stop_file.exists)
         with explain_memory(config):
             job.place(choose_device("cuda" if shared.plan.gpus else "cpu"))
-            shared.keep(job, train_here(job, report, checkpoints), folder)
+            note(shared.finish(job, train_here(job, report, checkpoints), folder))
         outcome = {"outcome": "finished"}
     except Stopped:
         outcome = {"outcome": "interrupted"}

@@ -63,7 +63,7 @@ def test_a_result_does_not_depend_on_its_batch(make_job, head):
 
     def logits(group):
         batch = Batch(group, network.device)
-        return network.predict(network.encode(batch), batch)
+        return network.predict(network.encode(batch), batch).logits
 
     torch.testing.assert_close(logits(examples), torch.cat([logits([e]) for e in examples]), atol=1e-4, rtol=1e-4)
 

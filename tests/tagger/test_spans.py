@@ -80,7 +80,7 @@ def test_labels_go_from_characters_to_tokens_and_back(tokenizer, text, data):
         cuts = sorted(data.draw(st.sets(st.integers(0, len(words.ranges)), max_size=6)))
         spans += [words.span(aspect, a, b - 1) for a, b in itertools.pairwise(cuts) if data.draw(st.booleans())]
     certain = _targets([words.covering(spans)], [len(words.ranges)])
-    assert sorted(span for span, _ in Decoder()(certain, words)) == sorted(spans)
+    assert sorted(span for span, _ in Decoder(tidy=False)(certain, words, text)) == sorted(spans)
 
 
 @given(st.integers(0, 10**6))
@@ -120,7 +120,7 @@ def test_exact_span_measures_are_seqevals(documents):
 
 def test_the_ranker_hears_whether_a_candidates_words_are_marked_as_its_aspect(tokenizer):
     text = "Aspirin for pain and more pain"
-    lexicon = Lexicon([Concept(name, name) for name in ("Pain", "Aspirin", "Fever")], np.ones(1, np.float32))
+    lexicon = Lexicon([Concept(name, name) for name in ("Pain", "Aspirin", "Fever")])
     inside = np.zeros((6, 3), np.float32)
     inside[0, 1], inside[2, 2], inside[5, 2] = 0.9, 0.5, 0.75
     ranges, evidence = Windower(tokenizer, 64).with_words([text])[0].words.ranges, np.array([[8, 16], [0, 7], [0, 0]])

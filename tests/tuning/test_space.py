@@ -28,11 +28,11 @@ def load(tmp_path):
 def proposals(tmp_path):
     """The settings that a search proposes, after any that have finished."""
 
-    def run(space, finished=()):
+    def run(space, finished=(), defaults=None):
         ledger = Ledger(tmp_path, OutputDir(tmp_path).resume())
         for settings in finished:
             ledger.close(ledger.open(settings))
-        search, found = Search(space, ledger), []
+        search, found = Search(space, ledger, defaults), []
         while len(found) < 30 and (proposal := search.suggest(str(len(found)))) != Searcher.FINISHED:
             search.on_trial_complete(str(len(found)), {"score": len(found) % 7 / 10})
             found.append(proposal["trial"]["settings"])
@@ -72,6 +72,27 @@ def test_a_search_keeps_its_budget_repeats_nothing_and_lets_grid_values_take_tur
     assert [settings["seed"] for settings in found] == [1, 2] * 4
     rest = proposals(load(text), found[:3])
     assert len(rest) == 5 and len({tuple(sorted(settings.items())) for settings in found[:3] + rest}) == 8
+
+
+def test_the_defaults_compete_once_even_from_outside_the_space(load, proposals):
+    space = load("trials: 4\nspace: {dropout: {choice: [0.8, 0.9]}, strategy: {grid: [li, lis]}}")
+    assert build_config("finetune", space.defaults) == build_config("finetune", {})
+    first, *others = proposals(space, defaults=space.defaults)
+    assert first == space.defaults and len(others) == 3 and all(settings["dropout"] > 0.7 for settings in others)
+    rest = proposals(space, [first, others[0]], space.defaults)
+    assert len(rest) == 2 and first not in rest and others[0] not in rest
+
+
+def test_a_repeated_proposal_teaches_optuna_nothing_and_the_search_goes_on(load, tmp_path):
+    space = load("trials: 16\nspace: {epochs: {choice: [1, 2, 3, 4]}, seed: {choice: [1, 2, 3, 4]}}")
+    search, told = Search(space, Ledger(tmp_path, OutputDir(tmp_path).resume())), []
+    for number in map(str, range(16)):
+        settings = search.suggest(number)["trial"]["settings"]
+        told.append(0.5 + settings["epochs"] / 10 + settings["seed"] / 100)
+        search.on_trial_complete(number, {"score": told[-1]})
+    heard = [trial.value for trial in search._ot_study.trials]
+    assert len(heard) > len(set(told)) == 16
+    assert [value for value in heard if value is not None] == told
 
 
 def test_conditions_ranges_and_fixed_settings(load, proposals):

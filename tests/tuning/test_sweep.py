@@ -33,9 +33,10 @@ def inputs(count=80):
 
 
 def test_a_sweep_survives_failure_and_interruption_and_logs_its_winner(encoder, tmp_path, monkeypatch, capfd):
-    # The first rate learns, the second learns nothing, and the third diverges.
-    dimensions = {"head_learning_rate": {"grid": [0.02, 0.0, 1e30, 0.01]}, "threshold": {"grid": [0.2, 0.4]}}
+    # The first rate is the default, the third learns nothing, and the last diverges.
+    dimensions = {"head_learning_rate": {"grid": [0.01, 0.02, 0.0, 1e30]}, "threshold": {"grid": [0.2, 0.4]}}
     config = {"encoder": encoder, "epochs": 10, "strategy": "li", "workers": 1, "experiment": "sweep", "patience": 99}
+    config |= {"ranker": False}
     space, out = Space(search="grid", config=config, space=dimensions), tmp_path / "out"
 
     def run(data=None):
@@ -93,6 +94,21 @@ def test_a_sweep_survives_failure_and_interruption_and_logs_its_winner(encoder, 
     )
     assert served.returncode == 0, served.stderr
     assert json.loads(served.stdout) == pico_ray.load(out).tag(texts)
+
+
+def test_a_sweep_ranks_finished_taggers_and_is_no_worse_than_the_defaults(encoder, make_job, train, tmp_path):
+    dimensions = {"head_learning_rate": {"choice": [0.0]}, "threshold": {"choice": [0.99]}}
+    config = {"encoder": encoder, "epochs": 3, "precision": "fp32", "workers": 1}
+    with OutputDir(tmp_path).lock():
+        sweeping.sweep(Space(prune=False, config=config, space=dimensions), inputs(), OutputDir(tmp_path))
+    with (tmp_path / "leaderboard.csv").open() as file:
+        board = {float(row["head_learning_rate"]): float(row["micro_f1"]) for row in csv.DictReader(file)}
+    default = train(make_job(example_records(80, 1), epochs=3))
+    assert board.keys() == {0.0, 0.01} and board[0.01] == pytest.approx(default.score, abs=0.005)
+    saved, again = pico_ray.load(tmp_path), make_job(example_records(80, 1), **read_yaml(tmp_path / "best_config.yaml"))
+    assert train(again).score == pytest.approx(max(board.values()), abs=0.005)
+    assert saved.aspect_thresholds == pytest.approx(again.tagger.aspect_thresholds, abs=0.01)
+    assert len(saved.aspect_thresholds) == 3 and saved.threshold < 0.9
 
 
 def test_experiments_report_resume_and_keep_their_trials(encoder, trained, tmp_path):

@@ -25,7 +25,7 @@ from pico_ray.runtime import cluster, placement
 from pico_ray.runtime.hardware import keep_freed_memory
 from pico_ray.runtime.placement import Plan
 from pico_ray.runtime.ray_private.train import AbortableTrainer, ForgivingTorchConfig, OnFailedStart
-from pico_ray.training.calibration import Calibration, calibrate
+from pico_ray.training.calibration import Calibration, adopt, calibrate
 from pico_ray.training.checkpoints import Checkpoints
 from pico_ray.training.events import Report, Started, activity_after, from_plain
 from pico_ray.training.job import Job
@@ -69,7 +69,7 @@ def train_on_workers(
 
     with waiting("Calibrating the tagger"):
         calibration, parts = placement.run_alone(plan, job.config.wait_minutes, finish)
-    job.tagger = replace(job.adopt(best.weights, best.threshold), **parts)
+    job.tagger = replace(adopt(job, best), **parts)
     return calibration
 
 
