@@ -57,6 +57,8 @@ class Config(BaseModel):
     """A concept is reported when its score reaches this. Unset: chosen on validation."""
     vary_threshold: bool = False
     """With a ranker, vary a given `threshold` by aspect and concept, as one that is chosen on validation is."""
+    tidy_spans: bool = True
+    """Give spans as clean phrases. Without it they follow the training data, which may include full stops."""
 
     epochs: Count = 8
     """Passes over the real records."""

@@ -1,6 +1,7 @@
 """Comparing tags with gold labels."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from pico_ray.errors import UserError
 from pico_ray.evaluation.metrics import f1, ratio
-from pico_ray.evaluation.spans import MEASURES, count_spans, span_f1
+from pico_ray.evaluation.spans import MEASURES, count_spans, span_f1, tidied
 from pico_ray.records import ASPECTS, PICO_ASPECTS, Record, Span
 from pico_ray.vocabulary import Concept
 
@@ -119,18 +120,26 @@ def evaluate(
 
 def evaluate_spans(records: Sequence[Record], tags: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """Word-level and exact-span measures, as `{measure: {aspect or "mean": value}}`, over the records with `spans`."""
-    pairs = [(record, pico["spans"]) for record, pico in zip(records, tags, strict=True) if record.spans is not None]
-    found = ([Span(span["aspect"], span["start"], span["end"]) for span in spans] for _, spans in pairs)
-    counts = count_spans([record for record, _ in pairs], found)
+    gold = [record for record in records if record.spans is not None]
+    found = [
+        [Span(span["aspect"], span["start"], span["end"]) for span in pico["spans"]]
+        for record, pico in zip(records, tags, strict=True)
+        if record.spans is not None
+    ]
+    counts = count_spans(gold, found)
     totals = counts.sum(0)
     samples = np.array([span_f1(np.tensordot(repeats, counts, 1)) for repeats in resamples(len(counts))])
+
+    def by_aspect(values: NDArray[np.float64]) -> dict[str, float]:
+        named = {aspect: float(values[row]) for row, aspect in enumerate(PICO_ASPECTS) if totals[-1, row, 2]}
+        return named | {"mean": sum(named.values()) / len(named)}
+
     results: dict[str, Any] = {}
     for number, measure in enumerate(MEASURES):
-        for name, values in _measures(totals[number]).items():
-            by_aspect = {a: float(values[row]) for row, a in enumerate(PICO_ASPECTS) if totals[-1, row, 2]}
-            results[f"{measure}_{name}"] = by_aspect | {"mean": sum(by_aspect.values()) / len(by_aspect)}
+        results |= {f"{measure}_{name}": by_aspect(values) for name, values in _measures(totals[number]).items()}
         results[f"{measure}_f1_interval"] = {"mean": interval(samples[:, number])}
-    return results
+    phrases = (tidied(replace(record, spans=spans)).spans or () for record, spans in zip(gold, found, strict=True))
+    return results | {"exact_phrase_f1": by_aspect(f1(count_spans(list(map(tidied, gold)), phrases).sum(0)[-1]))}
 
 
 def calibration_error(scored: Sequence[tuple[float, bool]]) -> float:

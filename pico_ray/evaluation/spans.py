@@ -1,11 +1,14 @@
 """Word-level and exact-span counts."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pico_ray.data.word_features import find_words
 from pico_ray.evaluation.metrics import f1
+from pico_ray.model.phrases import Phrases
 from pico_ray.records import PICO_ASPECTS, Record, Span
 from pico_ray.words import SCORED_WORD, split_words
 
@@ -27,6 +30,14 @@ def count_spans(records: Sequence[Record], found: Iterable[Iterable[Span]]) -> N
 def span_f1(counts: NDArray[np.int64]) -> NDArray[np.float64]:
     """Each measure's mean over the aspects that have gold spans, from counts of [measures, aspects, 3]."""
     return f1(counts[:, counts[-1, :, 2] > 0]).mean(1)
+
+
+def tidied(record: Record) -> Record:
+    """With its spans as the clean phrases that a tagger would give for them."""
+    words = find_words(record.text, np.zeros((1, 2), np.int32))
+    phrases, marked = Phrases(record.text, words.ranges), words.covering(record.spans or ()).tolist()
+    spans = [words.span(aspect, *own) for aspect, first, last in marked for own in phrases.within(first, last)]
+    return replace(record, spans=spans)
 
 
 def _touched(words: NDArray[np.int64], spans: Iterable[Span], length: int) -> NDArray[np.bool_]:

@@ -26,7 +26,7 @@ class Decoder(NamedTuple):
     span_weight: float = 4.0
     """How many right words a span with the right edges is worth."""
     tidy: bool = True
-    """Give clean phrases only. A tagger of format 2 marks as its training data did."""
+    """Give clean phrases only."""
 
     def __call__(self, probabilities: NDArray[np.float32], words: Words, text: str) -> list[tuple[Span, float]]:
         """In the order of the text, each with the mean probability of its words."""

@@ -1,17 +1,15 @@
 """From a trained network to a finished tagger: fitting its ranker, its thresholds and its span decoder."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pico_ray.data.word_features import find_words
 from pico_ray.evaluation.comparison import CURVE_FLOOR
 from pico_ray.evaluation.metrics import best_thresholds, ratio
-from pico_ray.evaluation.spans import span_f1
+from pico_ray.evaluation.spans import span_f1, tidied
 from pico_ray.model.decoder import Decoder
-from pico_ray.model.phrases import Phrases
 from pico_ray.ranking.scores import Scores
 from pico_ray.records import Record
 from pico_ray.tagger.tagger import Tagger
@@ -61,9 +59,11 @@ def calibrate(job: Job, best: Validation, every_fold: bool = True) -> Calibratio
         job.tagger = tagger = with_thresholds(job, records, scores)
         metrics |= delivered_metrics(tagger, records, scores)
     if tagger.span_aspects:
+        gold, tidy = job.data.span_validation, job.config.tidy_spans
         # The decoder aims at clean phrases, but is scored on the spans as they were labelled, as `evaluate` would.
-        tagger.decoder = fitted_decoder(span_counter(job, list(map(_tidied, job.data.span_validation)))(tagger))
-        metrics |= span_metrics(span_counter(job, job.data.span_validation)(tagger))
+        counts = span_counter(job, list(map(tidied, gold)) if tidy else gold)(tagger)
+        tagger.decoder = fitted_decoder(counts)._replace(tidy=tidy)
+        metrics |= span_metrics(span_counter(job, gold)(tagger))
     plotted = scores.where((scores.records < _PLOTTED_RECORDS) & (scores.values >= CURVE_FLOOR))
     return Calibration(Validation(best.step, metrics, tagger.threshold), records[:_PLOTTED_RECORDS], plotted)
 
@@ -73,14 +73,6 @@ def fitted_decoder(counts: NDArray[np.int64]) -> Decoder:
     word_threshold, span_threshold = best_thresholds(span_f1(counts)).round(3).tolist()
     gold_words, gold_spans = counts[:, :, 2].sum(1)
     return Decoder(word_threshold, span_threshold, round(float(ratio(gold_words, gold_spans)), 2))
-
-
-def _tidied(record: Record) -> Record:
-    words = find_words(record.text, np.zeros((1, 2), np.int32))
-    phrases, marked = Phrases(record.text, words.ranges), words.covering(record.spans or ()).tolist()
-    return replace(
-        record, spans=[words.span(aspect, *own) for aspect, *span in marked for own in phrases.within(*span)]
-    )
 
 
 def _fit_ranker(job: Job, every_fold: bool) -> tuple[list[Record], Scores]:

@@ -11,6 +11,7 @@ from pico_ray.config import Config
 from pico_ray.data.tokens import Example, Windower
 from pico_ray.errors import UserError
 from pico_ray.evaluation.metrics import THRESHOLDS
+from pico_ray.model.decoder import Decoder
 from pico_ray.model.heads import LabelHead
 from pico_ray.model.loading import load_encoder
 from pico_ray.model.network import Network
@@ -59,7 +60,7 @@ class Job:
         if config.strategy != "none" and not self.artificial:
             raise UserError("A strategy makes instances from concept names, but this data has only spans.")
         network = Network(encoder, vocabulary.outputs, config, spans=self.data.span_records > 0)
-        self.tagger = Tagger(network, tokenizer, windower, vocabulary)
+        self.tagger = Tagger(network, tokenizer, windower, vocabulary, decoder=Decoder(tidy=config.tidy_spans))
         if network.head:
             # Without this start, a head with thousands of outputs spends its first epochs learning to say no.
             network.head.bias.data[:, 0] = torch.from_numpy(self.data.priors).logit()

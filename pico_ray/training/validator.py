@@ -28,7 +28,7 @@ def validator(job: Job, engine: Engine) -> Callable[[int], Validation]:
         return engine.total(torch.from_numpy(counts)).numpy()
 
     def validate(step: int) -> Validation:
-        tagger = Tagger(engine.whole_network(), None, job.tagger.windower, vocabulary)
+        tagger = Tagger(engine.whole_network(), None, job.tagger.windower, vocabulary, decoder=job.tagger.decoder)
         metrics = span_metrics(total(count(tagger))) if tagger.span_aspects else {}
         if not vocabulary.aspects:
             return Validation(step, metrics, tagger.threshold)

@@ -137,6 +137,23 @@ def test_word_measures_count_the_corpus_own_words():
     assert (own["word_recall"]["mean"], own["exact_span_f1"]["mean"]) == (0.5, 0)
 
 
+@pytest.mark.parametrize("tidy", [True, False])
+def test_gold_with_full_stops_gives_clean_phrases_and_the_score_of_those(make_job, train, tmp_path, tidy):
+    rows = only_spans(100, 1)
+    for row in rows:
+        text = parse_record(row).text
+        row["spans"] = [span | {"end": span["end"] + text.startswith(".", span["end"])} for span in row["spans"]]
+    job = make_job(rows[:80], rows[80:], epochs=8, batch_size=8, dropout=0.1, tidy_spans=tidy)
+    reported = train(job).metrics["validation_exact_span_f1"]
+    job.tagger.save(tmp_path)
+    tagger, gold = pico_ray.load(tmp_path, "cpu", "fp32"), [parse_record(row) for row in rows[80:]]
+    spans = [span["text"] for pico in tagger.tag(record.text for record in gold) for span in pico["spans"]]
+    assert any(text.endswith(".") for text in spans) != tidy
+    results = evaluate_records(tagger, gold)
+    assert results["exact_span_f1"]["mean"] == pytest.approx(reported, abs=0.01) and (reported < 0.8) == tidy
+    assert results["exact_phrase_f1"]["mean"] > 0.9
+
+
 @pytest.mark.parametrize("settings", [{}, {"head": "paper", "trainable_layers": 1}])
 def test_spans_alone_make_a_tagger_and_held_out_ones_are_not_learnt(make_job, train, tmp_path, settings):
     rows = only_spans(30, 1)
