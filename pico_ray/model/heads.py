@@ -91,7 +91,9 @@ class LabelHead(Head):
     def attention_scores(self, states: Tensor, batch: Batch) -> Tensor:
         """[tokens, members * aspects], before the softmax."""
         places = batch.tokens_by_record.positions.log1p()[:, None]
-        return ((states @ self.attention).float() + 5 * self.position * places).clamp(-40, 40)
+        # Tokens differ in number from batch to batch, and oneDNN would keep a bf16 kernel for each number.
+        with torch.autocast(states.device.type, enabled=False):
+            return (states @ self.attention + 5 * self.position * places).clamp(-40, 40)
 
     def forward(self, states: Tensor, batch: Batch, noise: float) -> Tensor:
         width = states.shape[1]

@@ -61,7 +61,9 @@ class Network(nn.Module):
         states, token_states = self.encode_for_both(batch)
         losses = [self.span_head.loss(token_states, batch)] if self.span_head else []
         if self.head:
-            logits = self.head(states, batch, self.config.noise_fraction if artificial else 0.0)
+            with self.autocast():
+                logits = self.head(states, batch, self.config.noise_fraction if artificial else 0.0)
+            logits = logits.float()
             # The loss of a label is softplus(logit), less the logit if it is positive. Most labels are not.
             by_aspect = [part.sum(2) for part in F.softplus(logits).split(list(self.outputs.values()), 2)]
             by_record = (torch.stack(by_aspect, 2) * batch.annotated(self.outputs)).sum(2)
