@@ -33,8 +33,8 @@ def inputs(count=80):
 
 
 def test_a_sweep_survives_failure_and_interruption_and_logs_its_winner(encoder, tmp_path, monkeypatch, capfd):
-    # The first rate is the default, the third learns nothing, and the last diverges.
-    dimensions = {"head_learning_rate": {"grid": [0.01, 0.02, 0.0, 1e30]}, "threshold": {"grid": [0.2, 0.4]}}
+    # The first rate is the default, the fourth learns nothing, and the last diverges.
+    dimensions = {"head_learning_rate": {"grid": [0.01, 0.015, 0.02, 0.0, 1e30]}, "threshold": {"grid": [0.2, 0.4]}}
     config = {"encoder": encoder, "epochs": 10, "strategy": "li", "workers": 1, "experiment": "sweep", "patience": 99}
     config |= {"ranker": False}
     space, out = Space(search="grid", config=config, space=dimensions), tmp_path / "out"
@@ -74,7 +74,7 @@ def test_a_sweep_survives_failure_and_interruption_and_logs_its_winner(encoder, 
     runs = client.search_runs([client.get_experiment_by_name("sweep").experiment_id])
     (parent,) = (run for run in runs if "mlflow.parentRunId" not in run.data.tags)
     trials = {float(run.data.params["head_learning_rate"]): run for run in runs if run is not parent}
-    assert len(runs) == 5
+    assert len(runs) == 6
     assert {rate: run.data.tags["state"] for rate, run in trials.items()} == {
         rate: row["state"] for rate, row in board.items()
     }
