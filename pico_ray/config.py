@@ -14,7 +14,7 @@ CPU_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 GPU_ENCODER = "microsoft/BiomedNLP-BiomedBERT-base-uncased-abstract-fulltext"
 FOLDS = 5
 FEWEST_SHARING = 3
-"""A tagger keeps nothing about a word or label that fewer training records share."""
+"""A tagger keeps nothing about a word that fewer training records share."""
 CNN_RATES = {"learning_rate": 1e-3, "head_learning_rate": 1e-3}
 # These decide where and how fast a run is computed, and its result only by rounding. A resumed run may change them.
 RESOURCES = (

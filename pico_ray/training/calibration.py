@@ -13,7 +13,7 @@ from pico_ray.model.decoder import Decoder
 from pico_ray.ranking.scores import Scores
 from pico_ray.records import Record
 from pico_ray.tagger.tagger import Tagger
-from pico_ray.training.forgetting import forget_rare_labels, forget_rare_tokens
+from pico_ray.training.forgetting import forget_rare_tokens
 from pico_ray.training.job import Job
 from pico_ray.training.ranker_fitting import FEWEST_RECORDS, fit_ranker, held_out
 from pico_ray.training.thresholds import delivered_metrics, with_thresholds
@@ -43,7 +43,6 @@ class Calibration:
 def adopt(job: Job, best: Validation) -> Tagger:
     """The tagger with the weights of that validation, as they are saved, and without a ranker."""
     job.network.load_state_dict(best.weights or {}, strict=False)
-    forget_rare_labels(job)
     forget_rare_tokens(job)
     job.tagger.threshold = best.threshold
     return job.tagger

@@ -32,10 +32,8 @@ class Shuffled:
 class TrainingSet:
     vocabulary: Vocabulary
     rows: Rows
-    uses: NDArray[np.int64]
-    """[members, outputs]: how many of the records that the member learns from have the label."""
     priors: NDArray[np.float32]
-    """Their share."""
+    """[members, outputs]: the share of the records that the member learns from which have the label."""
     validation: list[Record]
     validation_fold: int
     """0 where validation is a fold of the training data, and NO_FOLD where the user gave it."""
@@ -109,7 +107,6 @@ def assemble(
     return TrainingSet(
         vocabulary=vocabulary,
         rows=shuffled.rows,
-        uses=uses,
         priors=((uses + 0.5) / (annotated + 1)).astype(np.float32),
         validation=held_out if has_concepts else [],
         validation_fold=NO_FOLD if given else 0,

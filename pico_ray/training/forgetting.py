@@ -1,22 +1,13 @@
-"""Taking out of a trained network the weights that one or two records alone have set."""
+"""Taking out of a trained encoder the token vectors that one or two records alone have moved."""
 
 import numpy as np
 import torch
 
 from pico_ray.config import FEWEST_SHARING
-from pico_ray.model.heads import LabelHead
 from pico_ray.runtime.iterators import batched
 from pico_ray.training.job import Job
 
 _COUNTED_ROWS = 200_000
-
-
-def forget_rare_labels(job: Job) -> None:
-    """Their residuals would be those records' own vectors. Their names still find them."""
-    if isinstance(head := job.network.head, LabelHead):
-        rare = torch.from_numpy(job.data.uses < FEWEST_SHARING).split(head.sizes, 1)
-        for residuals, own in zip(head.residuals, rare, strict=True):
-            residuals.data[own] = 0
 
 
 def forget_rare_tokens(job: Job) -> None:

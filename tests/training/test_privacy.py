@@ -59,8 +59,6 @@ def test_nothing_has_a_row_per_record_and_a_label_of_one_record_has_no_words(fol
     lone, common = tagger.vocabulary.numbers({"population": ["Loneliness", "Asthma"]})
     for matrix in (tagger.ranker.memory.ridge, tagger.ranker.memory.cues):
         assert matrix[:, [lone]].nnz == 0 < matrix[:, [common]].nnz
-    residuals = tagger.network.head.residuals[0]
-    assert not residuals[:, lone].any() and residuals[:, common].any()
 
 
 def test_the_vector_of_a_token_of_one_record_is_the_original_encoders(folder, encoder, tokenizer):
