@@ -37,9 +37,10 @@ def test_the_default_encoder_follows_the_hardware():
     assert [choose_encoder(Config(), gpu).encoder for gpu in (False, True)] == [CPU_ENCODER, GPU_ENCODER]
 
 
-def test_the_papers_configs_are_valid():
-    for stage in ("pretrain", "finetune"):
-        assert build_config(stage, read_yaml(ROOT / f"jobs/paper_{stage}.yaml")).head == "paper"
+@pytest.mark.parametrize("path", sorted(ROOT.glob("jobs/*.yaml")), ids=lambda path: path.stem)
+def test_the_shipped_configs_are_valid(path):
+    purpose, stage = path.stem.split("_")
+    assert build_config(stage, read_yaml(path)).head == ("paper" if purpose == "paper" else "label")
 
 
 def test_every_setting_is_documented():
