@@ -92,7 +92,7 @@ class LabelHead(Head):
         """[tokens, members * aspects], before the softmax."""
         places = batch.tokens_by_record.positions.log1p()[:, None]
         # Tokens differ in number from batch to batch, and oneDNN would keep a bf16 kernel for each number.
-        with torch.autocast(states.device.type, enabled=False):
+        with torch.autocast("cpu", enabled=False):
             return (states @ self.attention + 5 * self.position * places).clamp(-40, 40)
 
     def forward(self, states: Tensor, batch: Batch, noise: float) -> Tensor:
