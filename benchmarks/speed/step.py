@@ -33,9 +33,7 @@ def run(bench):
     starts = [int((number + 0.5) / steps * (len(pool) - size)) for number in range(steps)]
     grouped = [pool[start : start + size] for start in starts]
     texts = random.Random(0).sample([text for batch in grouped for text in batch], steps * size)
-    examples = Windower(tokenizer, DEFAULTS["window"])(texts)
-    for number, example in enumerate(examples):
-        example.labels, example.aspects = _labels(number), ["mesh"]
+    examples = labelled(tokenizer, texts)
     tuned = [_padded(tokenizer, batch, "longest") for batch in grouped]
     # Padded to 512, every batch costs the same, so a few tell the time of all.
     recipe = [_padded(tokenizer, texts[:4], "max_length")] * (1 if cpu else steps)
@@ -57,6 +55,13 @@ def run(bench):
         done, most = _operations(encoder.config, examples) / len(texts) * rates["pico_ray"], _product_rate(bench)
         print(f"  pico_ray does {done / 1e9:,.0f} GFLOP/s, {done / most:.0%} of a large product's {most / 1e9:,.0f}")
         del ours, peers
+
+
+def labelled(tokenizer, texts):
+    examples = Windower(tokenizer, DEFAULTS["window"])(texts)
+    for number, example in enumerate(examples):
+        example.labels, example.aspects = _labels(number), ["mesh"]
+    return examples
 
 
 def our_steps(bench, model, batches, labels=LABELS):
