@@ -25,8 +25,8 @@ available_node_types:
     node_config:
       InstanceType: m7i.4xlarge
       IamInstanceProfile: {Name: pico-ray-head}
-      # PyPI's torch needs NVIDIA driver 580 or later. One image also gives every node the same Python, as Ray requires.
-      ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+      # PyPI's torch needs NVIDIA driver 580 or later. One image gives every node the same Python 3.14, as Ray requires.
+      ImageId: &image resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-26.04/latest/ami-id
       BlockDeviceMappings: &disk
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 300, VolumeType: gp3, Encrypted: true, DeleteOnTermination: true}}
   cpu_worker:
@@ -56,7 +56,7 @@ file_mounts:
 setup_commands:
   # Ubuntu's own updates can hold apt's locks just after boot.
   - >-
-    sudo DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1 timeout --foreground 900 sh -c
+    sudo env DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1 timeout --foreground 900 sh -c
     'until apt-get update -q && apt-get install -qy nfs-common python3-venv; do sleep 10; done'
   # Ray, and so each job, inherits these. AWS credentials come from the node's instance profile.
   - >-

@@ -112,7 +112,7 @@ def main():
         with tempfile.TemporaryDirectory(prefix="pico-gpu-") as folder:
             try:
                 CHECKS[name](Bench(options, Path(folder)))
-            except (Exception, SystemExit):
+            except Exception, SystemExit:
                 traceback.print_exc()
                 failed.append(name)
     if failed:

@@ -1,7 +1,5 @@
 """Train and run taggers of clinical-trial text: `pico_ray.load(folder).tag(texts)`."""
 
-from __future__ import annotations
-
 import os
 from typing import TYPE_CHECKING
 

@@ -8,19 +8,17 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TextIO, TypeVar
+from typing import Any, TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from pico_ray.errors import redact
 
-Item = TypeVar("Item")
-
 _SECONDS_BETWEEN_LINES = 15
 _SECONDS_OF_SILENCE = 20
 _terminal: TextIO | None = None
-_activities: list["Activity"] = []
+_activities: list[Activity] = []
 _last_shown = time.monotonic()
 _bar: Progress | None = None
 
@@ -136,7 +134,7 @@ def progress(title: str, total: int | None, unit: str) -> Iterator[Callable[...,
 
 
 @contextlib.contextmanager
-def counting(title: str, records: Iterable[Item], total: int | None = None) -> Iterator[Iterator[Item]]:
+def counting[Item](title: str, records: Iterable[Item], total: int | None = None) -> Iterator[Iterator[Item]]:
     """The records, with a progress bar that moves as they are taken."""
 
     def counted() -> Iterator[Item]:

@@ -29,7 +29,7 @@ class Concept:
         """For messages."""
         return f'"{self.name}"' + (f" ({self.id})" if self.id != self.name else "")
 
-    def for_any_aspect(self) -> "Concept":
+    def for_any_aspect(self) -> Concept:
         return replace(self, aspect=None, count=0)
 
     def row(self) -> dict[str, Any]:
@@ -88,7 +88,7 @@ class Vocabulary:
         pairs = ((aspect, label) for aspect, ids in labels.items() for label in ids)
         return [self._index[pair] for pair in pairs if pair in self._index]
 
-    def extended(self, rows: Iterable[Concept]) -> tuple["Vocabulary", list[tuple[Concept, Concept]]]:
+    def extended(self, rows: Iterable[Concept]) -> tuple[Vocabulary, list[tuple[Concept, Concept]]]:
         """With `rows` added after the outputs, and each (row, concept) where a row has a known id or name instead."""
         rows = _distinct(rows)
         matches = _match(self.concepts, rows)

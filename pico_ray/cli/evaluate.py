@@ -24,7 +24,7 @@ def evaluate(
     threshold: Threshold = None,
     device: Device = "auto",
     *,
-    reading: "ReadOptions",
+    reading: ReadOptions,
 ) -> None:
     """Score a tagger against labelled records."""
     from pico_ray.formats.readers import read_records

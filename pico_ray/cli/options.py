@@ -34,7 +34,7 @@ Device = Annotated[str, Option(metavar="auto|cpu|cuda", help="Where to compute."
 
 
 def _read_options(
-    purpose: "Purpose",
+    purpose: Purpose,
     column: Annotated[
         list[str] | None,
         Option(metavar="FIELD=NAME", help="The column that holds a field, such as title=Heading. May be repeated."),
@@ -47,7 +47,7 @@ def _read_options(
         Option("--type", metavar="TYPE=ASPECT", help="The aspect of an annotation's type, such as Drug=intervention."),
     ] = None,
     encoding: Annotated[str, Option(metavar="NAME", help="The encoding of text files, such as cp1252.")] = "utf-8",
-) -> "ReadOptions":
+) -> ReadOptions:
     from pico_ray.formats.readers.options import ReadOptions
 
     return ReadOptions(purpose, _pairs("--column", column), _pairs("--type", types), label_separator, encoding)
@@ -60,7 +60,7 @@ def _pairs(option: str, values: list[str] | None) -> dict[str, str]:
     return {left.strip().lower(): right.strip() for left, _, right in parts}
 
 
-def reads_files(purpose: "Purpose") -> Callable[[Command], Command]:
+def reads_files(purpose: Purpose) -> Callable[[Command], Command]:
     """Give a command the options for reading files. It receives them in its parameter `reading`."""
     return with_options("reading", functools.partial(_read_options, purpose))
 
@@ -85,7 +85,7 @@ def with_options(parameter: str, gather: Callable[..., Any]) -> Callable[[Comman
     return decorate
 
 
-def load(model: str, device: str) -> "Tagger":
+def load(model: str, device: str) -> Tagger:
     from pico_ray.runtime.hardware import keep_freed_memory
     from pico_ray.tagger.folder import load_tagger
 
@@ -96,7 +96,7 @@ def load(model: str, device: str) -> "Tagger":
 @contextlib.contextmanager
 def writing(
     out: str, manifest: str, overwrite: bool, *inputs: str | None, resumes: bool = False
-) -> Iterator["OutputDir"]:
+) -> Iterator[OutputDir]:
     """Claim the folder, and send the libraries' noise to its log."""
     from pico_ray.console import noise_to
     from pico_ray.runtime.output_dir import OutputDir

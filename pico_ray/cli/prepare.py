@@ -28,7 +28,7 @@ def prepare(
     ] = None,
     overwrite: Overwrite = False,
     *,
-    reading: "ReadOptions",
+    reading: ReadOptions,
 ) -> None:
     """Turn a corpus into Parquet shards, keeping the newest version of each record and setting bad ones aside."""
     # Records come and go by the million and form no cycles, so looking for those every 700 objects is wasted.

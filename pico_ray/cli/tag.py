@@ -34,7 +34,7 @@ def convert(
     exclude: Exclude = None,
     overwrite: Overwrite = False,
     *,
-    reading: "ReadOptions",
+    reading: ReadOptions,
 ) -> None:
     """Write records in another format, with any tags that they have."""
     from pico_ray.formats.convert import convert_records
@@ -60,7 +60,7 @@ def tag(
     workers: Annotated[int | None, Option(min=1, metavar="N", help="Tag in N processes, through Ray Data.")] = None,
     overwrite: Overwrite = False,
     *,
-    reading: "ReadOptions",
+    reading: ReadOptions,
 ) -> None:
     """Write each record back with its tags. After an interruption, the same command goes on."""
     from pico_ray.formats.readers import read_concepts, read_records

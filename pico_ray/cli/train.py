@@ -39,22 +39,22 @@ class Training:
     ] = None
     overwrite: Overwrite = False
 
-    def from_file(self) -> "Settings":
+    def from_file(self) -> Settings:
         from pico_ray.config import read_yaml
 
         return read_yaml(self.config_file) if self.config_file else {}
 
-    def from_options(self) -> "Settings":
+    def from_options(self) -> Settings:
         from pico_ray.config import gather_settings
 
         return gather_settings(
             self.assignments, encoder=self.encoder, workers=self.workers, epochs=self.epochs, seed=self.seed
         )
 
-    def settings(self) -> "Settings":
+    def settings(self) -> Settings:
         return self.from_file() | self.from_options()
 
-    def inputs(self, train: list[str], config: "Config", reading: "ReadOptions", out: str) -> "Inputs":
+    def inputs(self, train: list[str], config: Config, reading: ReadOptions, out: str) -> Inputs:
         from pico_ray.runtime.resume import begun_at_format_1
         from pico_ray.training.inputs import read_inputs
 
@@ -70,7 +70,7 @@ def pretrain(
     out: OutFolder,
     *,
     options: Training,
-    reading: "ReadOptions",
+    reading: ReadOptions,
 ) -> None:
     """Train an encoder on a MeSH-tagged corpus, with Ray and DeepSpeed. The same command resumes."""
     from pico_ray.config import build_config
@@ -87,7 +87,7 @@ def pretrain(
 
 @reads_files("train")
 @with_options("options", Training)
-def finetune(train: Train, out: OutFolder, *, options: Training, reading: "ReadOptions") -> None:
+def finetune(train: Train, out: OutFolder, *, options: Training, reading: ReadOptions) -> None:
     """Train a tagger on labelled trials. The same command resumes."""
     from pico_ray.config import build_config
 
@@ -109,7 +109,7 @@ def sweep(
     minutes: Annotated[float | None, Option(min=0.001, help="Start no trial after this long.")] = None,
     *,
     options: Training,
-    reading: "ReadOptions",
+    reading: ReadOptions,
 ) -> None:
     """Search settings with Ray Tune and keep the best tagger. The same command resumes."""
     from pico_ray.tuning.space import load_space
@@ -137,7 +137,7 @@ def experiments(
     rows: Annotated[str, Option(metavar="A,B", help="Only these rows, such as BERT-MeSH,LI,+Noise.")] = "",
     *,
     options: Training,
-    reading: "ReadOptions",
+    reading: ReadOptions,
 ) -> None:
     """Run the paper's Tables 2 and 3 and its Figure 3. The same command resumes."""
     from pico_ray.config import build_config

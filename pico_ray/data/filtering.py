@@ -69,7 +69,7 @@ class Findings:
         self.bad += bad
         self._note([f"{fault.place}: {fault.reason}" for fault in bad[:_SHOWN]])
 
-    def add(self, later: "Findings") -> None:
+    def add(self, later: Findings) -> None:
         self.read += later.read
         self.broken_files += later.broken_files
         self.dropped += later.dropped

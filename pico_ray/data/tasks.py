@@ -6,7 +6,7 @@ import pickle
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import pyarrow as pa
 
@@ -15,8 +15,6 @@ from pico_ray.errors import UserError
 from pico_ray.formats.readers import Source
 from pico_ray.runtime import cluster, placement, preflight
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 RAY_BYTES = 2 << 30
 """Starting Ray pays once the size of the input, times the cores that would otherwise be idle, is above this."""
 _WAIT_MINUTES = 30
@@ -32,11 +30,11 @@ class Pool:
     pinned: bool = False
     """To this node."""
 
-    def beside(self, paths: Iterable[str]) -> "Pool":
+    def beside(self, paths: Iterable[str]) -> Pool:
         """This pool, on nodes that have these files."""
         return replace(self, pinned=self.pinned or (self.in_ray and preflight.only_here(paths)))
 
-    def map(self, title: str, work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    def map[Item, Result](self, title: str, work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
         """`work` on each item, in order. Ray may call it twice for one item, so it must write under the same names."""
         results = self._in_tasks(work, items) if self.in_ray and items else map(work, items)
         with waiting(title), progress(title, len(items), "parts") as update:
@@ -44,7 +42,7 @@ class Pool:
                 update(done)
                 yield result
 
-    def _in_tasks(self, work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    def _in_tasks[Item, Result](self, work: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
         import ray.data
 
         from pico_ray.runtime.ray_private.core import data_polling

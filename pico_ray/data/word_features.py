@@ -31,7 +31,7 @@ class Words(NamedTuple):
         return np.column_stack(self).ravel()
 
     @staticmethod
-    def unpacked(values: NDArray[np.int32]) -> "Words":
+    def unpacked(values: NDArray[np.int32]) -> Words:
         table = values.reshape(-1, 6)
         return Words(table[:, :2], table[:, 2:4], table[:, 4], table[:, 5])
 

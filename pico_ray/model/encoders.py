@@ -1,7 +1,5 @@
 """Encoders: packed tokens in, a vector per token or per window out."""
 
-from __future__ import annotations
-
 import functools
 import threading
 from collections.abc import Iterable

@@ -1,7 +1,5 @@
 """Concept heads. Each turns the encoder's vectors into logits of [members, records, outputs]."""
 
-from __future__ import annotations
-
 from typing import TYPE_CHECKING
 
 import torch

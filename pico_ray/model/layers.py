@@ -43,7 +43,7 @@ class Layer(NamedTuple):
     second_norm: Norm
 
     @staticmethod
-    def of(stock: Any, epsilon: float, linear: Callable[[Tensor, Tensor], Any] = Linear) -> "Layer":
+    def of(stock: Any, epsilon: float, linear: Callable[[Tensor, Tensor], Any] = Linear) -> Layer:
         """From a layer that is laid out as transformers' BertLayer."""
         own, merge, shrink = stock.attention.self, stock.attention.output, stock.output
         parts = (own.query, own.key, own.value)

@@ -1,7 +1,5 @@
 """The one model: an encoder, with a concept head, a span head or both."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 

@@ -1,7 +1,5 @@
 """The span head: a recurrent network over a text's words, so that it sees across the encoder's windows."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING

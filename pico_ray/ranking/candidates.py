@@ -33,11 +33,11 @@ class Candidates(NamedTuple):
     features: Floats
     evidence: Ints
 
-    def where(self, kept: Flags) -> "Candidates":
+    def where(self, kept: Flags) -> Candidates:
         return Candidates._make(column[kept] for column in self)
 
     @staticmethod
-    def joined(parts: Sequence["Candidates"]) -> "Candidates":
+    def joined(parts: Sequence[Candidates]) -> Candidates:
         return Candidates(*map(np.concatenate, zip(*parts, strict=True)))
 
 

@@ -70,7 +70,7 @@ class Memory:
         return words | matrix_arrays("ridge", self.ridge) | matrix_arrays("cues", self.cues) | self.statistics
 
     @staticmethod
-    def stored(arrays: Arrays) -> "Memory":
+    def stored(arrays: Arrays) -> Memory:
         words, statistics = Words(arrays["words"].view(np.uint64), arrays["idf"]), {n: arrays[n] for n in STATISTICS}
         return Memory(words, stored_matrix("ridge", arrays), stored_matrix("cues", arrays), statistics)
 

@@ -47,7 +47,7 @@ class Priors(NamedTuple):
 def estimate_priors(vocabulary: Vocabulary, vectors: Tensor, known: int) -> Priors:
     """For the trained concepts, followed by those after the first `known`. `vectors` has all their names."""
     outputs = vocabulary.output_count
-    rows = np.r_[:outputs, known : len(vocabulary.concepts)]
+    rows = np.r_[:outputs, known : len(vocabulary.concepts)].tolist()
     concepts = [vocabulary.concepts[row] for row in rows]
     aspects = aspects_by_name(vocabulary, concepts, vectors[rows])
     named = np.array([concept.aspect is not None for concept in concepts])

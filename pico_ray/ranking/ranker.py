@@ -78,7 +78,7 @@ class Ranker:
         # The finder may be on a worker's GPU, which the process that receives this need not have.
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
-    def extended(self, vocabulary: Vocabulary, network: Network, windower: Windower) -> "Ranker":
+    def extended(self, vocabulary: Vocabulary, network: Network, windower: Windower) -> Ranker:
         known, outputs = len(self.names), vocabulary.output_count
         names = torch.cat([self.names, encode_names(vocabulary.concepts[known:], network, windower)])
         priors = estimate_priors(vocabulary, centred(names, outputs), known)
@@ -99,7 +99,7 @@ class Ranker:
         return tensors | {"names": self.names} | self.scorer.state_dict()
 
     @staticmethod
-    def from_tensors(tensors: dict[str, Tensor], vocabulary: Vocabulary, spans: bool) -> "Ranker":
+    def from_tensors(tensors: dict[str, Tensor], vocabulary: Vocabulary, spans: bool) -> Ranker:
         arrays, names = {name: tensor.numpy() for name, tensor in tensors.items()}, tensors["names"]
         memory = RecordMemory(arrays, vocabulary.aspect_of_output) if "rarity" in arrays else Memory.stored(arrays)
         scorer = Scorer(memory.features, spans)

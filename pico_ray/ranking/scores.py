@@ -17,14 +17,14 @@ class Scores(NamedTuple):
     evidence: NDArray[np.int64]
     """[pairs, 2]: a range of characters, or (0, 0)."""
 
-    def where(self, kept: NDArray[np.bool_]) -> "Scores":
+    def where(self, kept: NDArray[np.bool_]) -> Scores:
         return Scores._make(column[kept] for column in self)
 
     @staticmethod
-    def empty() -> "Scores":
+    def empty() -> Scores:
         none = np.empty(0, np.int64)
         return Scores(none, none, none, np.empty(0, np.float32), np.empty((0, 2), np.int64))
 
     @staticmethod
-    def joined(parts: Sequence["Scores"]) -> "Scores":
+    def joined(parts: Sequence[Scores]) -> Scores:
         return Scores(*map(np.concatenate, zip(Scores.empty(), *parts, strict=True)))

@@ -27,7 +27,7 @@ class Tokens(NamedTuple):
     """[tokens, aspects]: the head's, with a mean of 1."""
 
     @staticmethod
-    def of(states: Tensor, offsets: NDArray[np.int32], scores: Tensor, words: Stems) -> "Tokens":
+    def of(states: Tensor, offsets: NDArray[np.int32], scores: Tensor, words: Stems) -> Tokens:
         real = np.flatnonzero(offsets[:, 1]) if len(words.stems) and offsets.any() else np.arange(len(offsets))
         rows = on_device(real, states.device)
         return Tokens(states.index_select(0, rows), offsets[real], scores.index_select(0, rows).softmax(0) * len(real))

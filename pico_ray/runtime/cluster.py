@@ -71,7 +71,7 @@ def connect(workers: int | None = None) -> Iterator[None]:
                 stack.enter_context(contextlib.chdir(results_folder()))
                 try:
                     ray.init(logging_level=logging.WARNING)
-                except (ConnectionError, ValueError, RuntimeError):
+                except ConnectionError, ValueError, RuntimeError:
                     raise UserError(f"No Ray cluster answers at RAY_ADDRESS={os.environ['RAY_ADDRESS']}.") from None
             stack.callback(ray.shutdown)
             signal.signal(signal.SIGTERM, on_terminate)

@@ -79,7 +79,7 @@ def read_manifest(path: Path, kind: str, newest_format: int) -> dict[str, Any]:
     try:
         manifest: dict[str, Any] = json.loads(path.read_bytes())
         newer = manifest["format"] > newest_format
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         raise UserError(f"{path} is damaged.") from None
     if newer:
         raise UserError(f"{path.parent} has {kind} format {manifest['format']}, which needs a newer pico-ray.")

@@ -9,15 +9,14 @@ import shutil
 import subprocess
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import torch
 
 from pico_ray.errors import UserError
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
+CUDA_13_BUILD = "2.16.0+cu132"
+CUDA_12_BUILD = "2.14.1+cu126"
+"""Later releases of torch are not built for CUDA 12."""
 _MOST_THREADS = 8
 """Any more would queue for Python's interpreter lock."""
 
@@ -56,22 +55,22 @@ def _installed_gpu() -> list[str]:
 
 def _which_torch(gpu: list[str]) -> str:
     def install(build: str) -> str:
-        version = torch.__version__.partition("+")[0]
-        return f"`pip install torch=={version}+{build} --index-url https://download.pytorch.org/whl/{build}`"
+        index = f"https://download.pytorch.org/whl/{build.partition('+')[2]}"
+        return f"`pip install torch=={build} --index-url {index}`"
 
     where, otherwise = f"torch {torch.__version__} on {platform.node()}", "To use CPUs, set device to cpu."
     if not gpu:
         return (
-            f"{where} finds no GPU. For Turing or newer with driver 580, run {install('cu130')} there; "
-            f"for an older GPU or driver, {install('cu126')}. {otherwise}"
+            f"{where} finds no GPU. For Turing or newer with driver 580, run {install(CUDA_13_BUILD)} there; "
+            f"for an older GPU or driver, {install(CUDA_12_BUILD)}. {otherwise}"
         )
     name, capability, driver = gpu
     # CUDA 13 needs Turing or newer and driver 580. CUDA 12.6 has no kernels beyond Hopper.
     new_driver = int(driver.partition(".")[0]) >= 580
     if float(capability) >= 10 and not new_driver:
-        remedy = f"Install driver 580 or later, and run {install('cu130')}"
+        remedy = f"Install driver 580 or later, and run {install(CUDA_13_BUILD)}"
     else:
-        remedy = f"Run {install('cu130' if float(capability) >= 7.5 and new_driver else 'cu126')}"
+        remedy = f"Run {install(CUDA_13_BUILD if float(capability) >= 7.5 and new_driver else CUDA_12_BUILD)}"
     return f"{where} cannot use its {name} with driver {driver}. {remedy} there. {otherwise}"
 
 
@@ -87,7 +86,9 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
 
 
-def parallel_map(work: Callable[[Item], Result], items: Iterable[Item], device: torch.device) -> list[Result]:
+def parallel_map[Item, Result](
+    work: Callable[[Item], Result], items: Iterable[Item], device: torch.device
+) -> list[Result]:
     """`work` on each item, without gradients. On a CPU each core takes whole items, which beats sharing each one."""
     items, work = list(items), torch.no_grad()(work)
     cores = torch.get_num_threads()

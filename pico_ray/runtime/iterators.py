@@ -1,15 +1,11 @@
 """Grouping and prefetching the items of an iterable."""
 
-import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
-
-Item = TypeVar("Item")
 
 
-def groups_within(budget: int, items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
+def groups_within[Item](budget: int, items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
     """Consecutive items whose sizes add up to at most `budget`. A larger item is a group by itself."""
     group: list[Item] = []
     total = 0
@@ -24,14 +20,7 @@ def groups_within(budget: int, items: Iterable[Item], size: Callable[[Item], int
         yield group
 
 
-def batched(items: Iterable[Item], count: int) -> Iterator[list[Item]]:
-    """As itertools' of Python 3.12."""
-    remaining = iter(items)
-    while group := list(itertools.islice(remaining, count)):
-        yield group
-
-
-def prefetch(items: Iterable[Item], depth: int, timeout_seconds: float | None = None) -> Iterator[Item]:
+def prefetch[Item](items: Iterable[Item], depth: int, timeout_seconds: float | None = None) -> Iterator[Item]:
     """`items` in order, of which a thread starts to make the first `depth` at once."""
     pool, source = ThreadPoolExecutor(1), iter(items)
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
     from pico_ray.config import Config
 
-Result = TypeVar("Result")
 Node = dict[str, float]
 """Its resources."""
 _SECONDS_TO_RELEASE = 10
@@ -66,7 +65,7 @@ class Capacity:
         best = sorted((_slots(node, cpus, gpus) for node in self.addable), reverse=True)[: self.max_workers]
         return max(self.room_now(cpus, gpus), sum(best) + sum(_slots(node, cpus, gpus) for node in self.head))
 
-    def without_gpus(self) -> "Capacity":
+    def without_gpus(self) -> Capacity:
         kinds = (self.present, self.head, self.addable)
         present, head, addable = ([node for node in nodes if not node.get("GPU")] for nodes in kinds)
         return Capacity(present, head, addable, self.max_workers, self.known)
@@ -101,7 +100,7 @@ def uses_gpus(device: str, offered: Capacity) -> bool:
     return device == "cuda" or (device == "auto" and any(node.get("GPU") for node in offered.nodes))
 
 
-def plan(config: "Config", offered: Capacity, wanted: int | None, useful: int | None = None) -> Plan:
+def plan(config: Config, offered: Capacity, wanted: int | None, useful: int | None = None) -> Plan:
     """Place `wanted` workers, or with None as many as fit, up to `useful`. Refuse what the cluster could never give."""
     gpus = config.gpus_per_worker if uses_gpus(config.device, offered) else 0.0
     if not gpus and offered.without_gpus().room() >= (wanted or 1):
@@ -119,7 +118,7 @@ def plan(config: "Config", offered: Capacity, wanted: int | None, useful: int | 
     return Plan(count, max((cpus for cpus in sizes if offered.room(cpus) >= count), default=1), gpus)
 
 
-def acquire(config: "Config", wanted: int | None, useful: int | None = None) -> Plan:
+def acquire(config: Config, wanted: int | None, useful: int | None = None) -> Plan:
     """Plan, wait for the nodes, and make sure that torch can use their GPUs."""
     chosen = plan(config, capacity(), wanted, useful)
     say(f"Using {chosen.count} worker(s) on {'GPUs' if chosen.gpus else 'CPUs'}.")
@@ -161,7 +160,7 @@ def grow(chosen: Plan, wait_minutes: float, exactly: bool) -> None:
 
 
 @contextlib.contextmanager
-def reserving(bundles: list[dict[str, float]]) -> Iterator["PlacementGroup"]:
+def reserving(bundles: list[dict[str, float]]) -> Iterator[PlacementGroup]:
     """A placement group. The block ends once the cluster knows that it is gone.
 
     A request that came sooner would seem to find the nodes full, and the autoscaler would start more.
@@ -185,7 +184,7 @@ def no_room(workers: int, wait_minutes: float) -> UserError:
     )
 
 
-def run_alone(chosen: Plan, wait_minutes: float, function: Callable[[], Result]) -> Result:
+def run_alone[Result](chosen: Plan, wait_minutes: float, function: Callable[[], Result]) -> Result:
     """Call it with one worker's share of a GPU, which this node may lack. Work for CPUs stays in this process."""
     if not chosen.gpus:
         return function()

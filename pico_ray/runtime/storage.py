@@ -22,7 +22,7 @@ class Storage:
     location: str = field(repr=False)
     inner: str = ""
 
-    def __truediv__(self, name: str) -> "Storage":
+    def __truediv__(self, name: str) -> Storage:
         return Storage(self.location, f"{self.inner}/{name}")
 
     def __str__(self) -> str:

@@ -96,7 +96,7 @@ class Run:
         self._send()
         return self._outbox.flush()
 
-    def child(self, name: str, file: Path | None = None) -> "Run":
+    def child(self, name: str, file: Path | None = None) -> Run:
         """The nested run of this name, which is made if there is none."""
         child = Run(self.client, self.experiment_id, "", self._outbox, file)
 

@@ -46,7 +46,7 @@ class Setup:
             "--vocabulary": _fingerprint_texts(map(repr, self.concepts)),
         }
 
-    def load(self) -> "Tagger":
+    def load(self) -> Tagger:
         from pico_ray.runtime.hardware import keep_freed_memory
         from pico_ray.tagger.folder import load_tagger
 
@@ -110,7 +110,7 @@ def _tagged_groups(
         raise
 
 
-def _checked(tagger: "Tagger", selection: Selection, output: Output) -> "Tagger":
+def _checked(tagger: Tagger, selection: Selection, output: Output) -> Tagger:
     if output.format.spans_only and not tagger.span_aspects:
         raise UserError(f"{output.path.name} would hold only spans, and this tagger was not trained to mark any.")
     concepts = tagger.vocabulary.concepts if selection.excluded else []

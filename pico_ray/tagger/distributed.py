@@ -41,7 +41,7 @@ class _Worker:
         return pa.table({"tags": list(map(json.dumps, tags))})
 
 
-def tag_groups(setup: "Setup", spool: Spool[Record], first: int, workers: int) -> Iterator[list[Tags]]:
+def tag_groups(setup: Setup, spool: Spool[Record], first: int, workers: int) -> Iterator[list[Tags]]:
     """The tags of each group from `first` on, in order. A group is one row, so it is batched as in one process."""
     count = len(spool.starts) - first
     placed = acquire(build_config("finetune", {"device": setup.device}), min(workers, count))

@@ -30,7 +30,7 @@ def tagger_files(manifest: Path, location: str) -> list[str]:
     try:
         files = list(json.loads(manifest.read_bytes())["files"])
         others = [file for file in files if not _DATA_FILE.fullmatch(file)]
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         raise UserError(f"The {TAGGER_FILE} of {location} is damaged.") from None
     if others:
         raise UserError(f"{location} lists {others[0]!r}, which is not a tagger's file.")

@@ -1,7 +1,5 @@
 """A tagger as an MLflow model. MLflow stores this file and runs it at load, so nothing is pickled."""
 
-from __future__ import annotations
-
 import importlib.metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any

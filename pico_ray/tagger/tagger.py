@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import batched
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from pico_ray.ranking.ranker import Ranker
 from pico_ray.ranking.scores import Scores
 from pico_ray.records import PICO_ASPECTS, Span, check_text
 from pico_ray.runtime.hardware import parallel_map
-from pico_ray.runtime.iterators import batched, groups_within
+from pico_ray.runtime.iterators import groups_within
 from pico_ray.tagger.sections import joined_tags, split_sections
 from pico_ray.vocabulary import Concept, Vocabulary, parse_concept
 
@@ -44,7 +45,7 @@ class Tagger:
     def span_aspects(self) -> tuple[str, ...]:
         return PICO_ASPECTS if self.network.span_head else ()
 
-    def at(self, threshold: float | None) -> "Tagger":
+    def at(self, threshold: float | None) -> Tagger:
         """This tagger with one threshold for every concept, or with None as it is."""
         return self if threshold is None else replace(self, threshold=threshold, aspect_thresholds={})
 
@@ -77,7 +78,7 @@ class Tagger:
         if isinstance(texts, str | Mapping):
             raise UserError("tag takes a list of texts, such as tag([text]).")
         results: list[dict[str, Any]] = []
-        for group in batched(texts, TEXTS_AT_ONCE):
+        for group in batched(texts, TEXTS_AT_ONCE, strict=False):
             for number, text in enumerate(group, len(results)):
                 if not isinstance(text, str):
                     raise UserError(f"Text {number} is a {type(text).__name__}, not a string.")
@@ -92,7 +93,7 @@ class Tagger:
         """The texts, with all that this tagger reads of them."""
         return self.windower.with_words(texts) if self.span_aspects else self.windower(texts, bool(self.ranker))
 
-    def _tag(self, texts: list[str]) -> list[dict[str, Any]]:
+    def _tag(self, texts: Sequence[str]) -> list[dict[str, Any]]:
         by_text = [list(split_sections(text)) for text in texts]
         groups = groups_within(_CHARACTERS_AT_ONCE, (section.text for own in by_text for section in own), len)
         tags = (pico for group in groups for pico in self._tag_sections(group))

@@ -90,7 +90,7 @@ class StateCache:
         try:
             os.utime(path)
             states = np.load(path, mmap_mode="r")
-        except (FileNotFoundError, EOFError, ValueError):  # Missing, empty or cut short.
+        except FileNotFoundError, EOFError, ValueError:  # Missing, empty or cut short.
             batches = inference_batches(piece.values(), network.device)
             computed = torch.cat(parallel_map(self._encode, batches, network.device))
             np.save(content := io.BytesIO(), computed.numpy())  # Given a file, NumPy does not say why a write failed.

@@ -79,7 +79,7 @@ class Checkpoints:
             self._folder.remove(name)
         return State()
 
-    def copy_from(self, other: "Checkpoints") -> None:
+    def copy_from(self, other: Checkpoints) -> None:
         for name in other.names():
             # Its owner may be running, and have deleted it since.
             with contextlib.suppress(UserError):

@@ -1,7 +1,5 @@
 """What does backward and step for the loop. This is the one-process engine; `zero.py` has DeepSpeed's."""
 
-from __future__ import annotations
-
 import contextlib
 from typing import TYPE_CHECKING
 

@@ -1,10 +1,11 @@
 """Taking out of a trained encoder the token vectors that one or two records alone have moved."""
 
+from itertools import batched
+
 import numpy as np
 import torch
 
 from pico_ray.config import FEWEST_SHARING
-from pico_ray.runtime.iterators import batched
 from pico_ray.training.job import Job
 
 _COUNTED_ROWS = 200_000
@@ -15,7 +16,7 @@ def forget_rare_tokens(job: Job) -> None:
     if (first := job.first_token_vectors) is None:
         return
     records, rows = np.zeros(len(first), np.int64), job.data.rows
-    for numbers in batched(range(min(len(rows), _COUNTED_ROWS)), 4096):
+    for numbers in batched(range(min(len(rows), _COUNTED_ROWS)), 4096, strict=False):
         for row in rows.read(np.array(numbers)):
             records[row["ids"]] += 1
     for example in job.artificial:

@@ -1,7 +1,5 @@
 """The labelled data that a training command is given."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 

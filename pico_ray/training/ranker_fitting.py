@@ -96,6 +96,6 @@ def _held_out_candidates(
                 example.fold = int(fold)
             runs = groups_within(token_budget(network.device), range(done, done + size), lambda n: len(examples[n].ids))
             parts += parallel_map(partial(find, finder), runs, network.device)
-            done += size
+            done += int(size)
             update(done)
     return Candidates.joined(parts)

@@ -32,7 +32,7 @@ class SplitRules:
     ranked: bool
 
     @classmethod
-    def of(cls, config: Config, total: int, validation: list[Record]) -> "SplitRules":
+    def of(cls, config: Config, total: int, validation: list[Record]) -> SplitRules:
         """Concepts and spans are each validated on the `validation` records that have them, or else on fold 0."""
         return cls(
             total=total,
@@ -68,7 +68,7 @@ class Tally:
         self.labels[aspect][fold].update(labels)
         self.annotated[aspect][fold] += records
 
-    def add(self, other: "Tally") -> None:
+    def add(self, other: Tally) -> None:
         for aspect, folds in other.labels.items():
             for fold, uses in enumerate(folds):
                 self.count(aspect, fold, uses, other.annotated[aspect][fold])

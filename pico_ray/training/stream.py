@@ -4,8 +4,6 @@ The shuffled rows are taken in chunks. Real batch k of an epoch depends on the s
 into the workers' slices last, so neither a restart nor another worker count changes it.
 """
 
-from __future__ import annotations
-
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -93,7 +91,7 @@ class Stream:
                 # Tosses of a fair coin until it says "real": so half the batches are artificial, and none is lost.
                 for toss in range(self._random(_COIN, done).geometric(0.5) - 1):
                     picks = self._random(_ARTIFICIAL, done, toss).integers(len(artificial), size=full)
-                    mine = [artificial[pick] for pick in picks[self.rank :: self.world]]
+                    mine = [artificial[pick] for pick in picks[self.rank :: self.world].tolist()]
                     yield Step(self._cut(mine), full, True, done, self._seed(done, toss + 1))
             size = min(full, self.records - done % self.batches_per_epoch * full)
             mine = list(itertools.islice(examples, int(self._owns(np.arange(size)).sum())))

@@ -4,6 +4,7 @@ import copy
 import math
 import os
 from datetime import timedelta
+from typing import cast
 
 import deepspeed
 import torch
@@ -41,7 +42,7 @@ class ZeroEngine(Engine):
         self._whole = copy.deepcopy(network) if self._stage == 3 else network
         # DeepSpeed makes process groups of its own, and gives them no timeout but torch's default.
         set_default_group_timeout(timedelta(minutes=config.wait_minutes))
-        self._hosts = dist.new_group(backend="gloo")
+        self._hosts = cast(dist.ProcessGroup, dist.new_group(backend="gloo"))
         deepspeed_private.skip_shared_memory_op()
         if network.device.type == "cuda":
             # DeepSpeed takes this for the GPU's number, which is wrong where workers share one.

@@ -25,7 +25,7 @@ class Dimension(BaseModel):
     when: dict[str, list[Any]] = {}
 
     @model_validator(mode="after")
-    def _check(self) -> "Dimension":
+    def _check(self) -> Dimension:
         if sum(getattr(self, kind) is not None for kind in _KINDS) != 1:
             raise ValueError(f"give exactly one of {', '.join(_KINDS)}")
         if self.bounds and self.bounds[0] >= self.bounds[1]:

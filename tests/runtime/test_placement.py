@@ -65,10 +65,10 @@ def test_a_request_waits_where_the_node_types_are_unknown_and_is_refused_on_one_
 @pytest.mark.parametrize(
     ("gpu", "remedy"),
     [
-        ("Tesla V100-SXM2-16GB, 7.0, 580.65.06", r"Run `pip install torch==\S+cu126 --index-url \S+/cu126`"),
+        ("Tesla V100-SXM2-16GB, 7.0, 580.65.06", r"Run `pip install torch==2\.14\.1\+cu126 --index-url \S+/cu126`"),
         ("NVIDIA L40S, 8.9, 550.144.03", r"with driver 550.144.03. Run `pip install torch==\S+cu126"),
-        ("NVIDIA L40S, 8.9, 580.65.06", r"Run `pip install torch==\S+cu130"),
-        ("NVIDIA B200, 10.0, 570.86.15", r"Install driver 580 or later, and run `pip install torch==\S+cu130"),
+        ("NVIDIA L40S, 8.9, 580.65.06", r"Run `pip install torch==\S+cu132"),
+        ("NVIDIA B200, 10.0, 570.86.15", r"Install driver 580 or later, and run `pip install torch==\S+cu132"),
     ],
 )
 def test_a_gpu_that_torch_cannot_use_stops_training_and_names_the_wheel(monkeypatch, tmp_path, gpu, remedy):

@@ -8,7 +8,7 @@ import time
 import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 from urllib.parse import urlsplit
 
 import requests
@@ -19,8 +19,6 @@ from pico_ray import __version__
 from pico_ray.console import progress, say
 from pico_ray.errors import UserError
 from pico_ray.runtime.files import move_into_place
-
-T = TypeVar("T")
 
 TRIES = 5
 LONGEST_WAIT_SECONDS = 600
@@ -54,7 +52,7 @@ class Service:
         self._session = requests.Session()
         self._session.headers["User-Agent"] = f"pico-ray/{__version__}"
 
-    def read(self, name: str, parse: Callable[[str], T], params: Mapping[str, Any] | None = None) -> T:
+    def read[T](self, name: str, parse: Callable[[str], T], params: Mapping[str, Any] | None = None) -> T:
         """A small answer, through `parse`. That raises ValueError for a wrong one, such as a maintenance page."""
 
         def attempt() -> T:
@@ -118,7 +116,7 @@ class Service:
             detail = f": {response.text[:300].strip().rstrip('.')}" if plain else ""
         raise Refused(f"{self._address(name)} answered {status}{detail}.", response.status_code)
 
-    def _retry(self, name: str, attempt: Callable[[], T], reached: Callable[[], int] = lambda: 0) -> T:
+    def _retry[T](self, name: str, attempt: Callable[[], T], reached: Callable[[], int] = lambda: 0) -> T:
         """Try until `TRIES` attempts in a row have got no further."""
         furthest = reached()
 

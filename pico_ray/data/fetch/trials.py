@@ -96,7 +96,7 @@ def _parse_page(text: str) -> dict[str, Any]:
     try:
         page = json.loads(text)
         rows = [_row(study) for study in page["studies"]]
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         raise ValueError("the answer is not a page of studies") from None
     return {"format": FORMAT, "rows": rows, "next": page.get("nextPageToken") or None}
 

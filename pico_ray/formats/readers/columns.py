@@ -33,7 +33,7 @@ class Columns:
     chosen: dict[str, str]
     """The names that the user gave, by field."""
 
-    def named(self, options: ReadOptions) -> "Columns":
+    def named(self, options: ReadOptions) -> Columns:
         """With the user's names in place of the usual ones."""
         chosen = {field: name for field, name in options.columns.items() if field in self.names}
         taken = set(map(plain_name, chosen.values()))

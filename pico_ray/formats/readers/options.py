@@ -45,7 +45,7 @@ class ReadOptions:
             )
         try:
             "".encode(self.encoding)
-        except (LookupError, UnicodeError):
+        except LookupError, UnicodeError:
             raise UserError(f'"{self.encoding}" is no encoding. Usual ones are utf-8, utf-16 and cp1252.') from None
 
     @property

@@ -38,7 +38,7 @@ def trial_row(study: dict[str, Any]) -> dict[str, Any]:
                 entry for kind in ("primary", "secondary", "other") for entry in module.get(f"{kind}Outcomes", ())
             )
             row["outcome"] = [entry["measure"] for entry in entries if "measure" in entry]
-    except (AttributeError, TypeError):
+    except AttributeError, TypeError:
         raise ValueError('"protocolSection" is not as ClinicalTrials.gov writes it') from None
     return row | study
 

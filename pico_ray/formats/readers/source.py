@@ -80,7 +80,7 @@ class Source:
         keys = ("size", "mtime", "created")
         return [f"{name} {self.part} {[info.get(key) for key in keys]}" for name, info in sorted(files.items())]
 
-    def with_suffix(self, suffix: str) -> "Source":
+    def with_suffix(self, suffix: str) -> Source:
         name, path = (text.removesuffix(PurePosixPath(self.path).suffix) + suffix for text in (self.name, self.path))
         return Source(name, self.filesystem, path)
 

@@ -4,15 +4,11 @@ import itertools
 import pickle
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Generic, TypeVar
 
-from pico_ray.runtime.iterators import batched
-
-T = TypeVar("T")
 GROUP = 256  # As many as `Tagger.tag` takes at once, so the command gives the very scores that it does.
 
 
-class Spool(Generic[T]):
+class Spool[T]:
     """Items in a scratch file. Only the object that wrote the file reads it, so nothing foreign is unpickled."""
 
     def __init__(self, items: Iterable[T], path: Path) -> None:
@@ -20,7 +16,7 @@ class Spool(Generic[T]):
         self.starts: list[int] = []
         path.touch(0o600, exist_ok=False)
         with path.open("wb") as file:
-            for group in batched(items, GROUP):
+            for group in map(list, itertools.batched(items, GROUP, strict=False)):
                 self.starts.append(file.tell())
                 self.count += len(group)
                 pickle.dump(group, file)
