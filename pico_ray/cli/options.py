@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from annotationlib import Format
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, BadParameter, Option
@@ -69,8 +70,8 @@ def with_options(parameter: str, gather: Callable[..., Any]) -> Callable[[Comman
     """Give a command the parameters of `gather` as options. It receives what that returns, in this parameter."""
 
     def decorate(command: Command) -> Command:
-        own = [p for p in inspect.signature(command).parameters.values() if p.name != parameter]
-        added = inspect.signature(gather).parameters
+        own = [p for name, p in _parameters(command).items() if name != parameter]
+        added = _parameters(gather)
 
         @functools.wraps(command)
         def run(**given: Any) -> None:
@@ -83,6 +84,11 @@ def with_options(parameter: str, gather: Callable[..., Any]) -> Callable[[Comman
         return run
 
     return decorate
+
+
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    # Types that are not options are imported for the type checker alone, so that the command starts quickly.
+    return inspect.signature(function, annotation_format=Format.FORWARDREF).parameters
 
 
 def load(model: str, device: str) -> Tagger:
