@@ -71,7 +71,7 @@ def hub(monkeypatch, tmp_path):
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
         settings = {"ENDPOINT": url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
         settings |= {"HF_HUB_CACHE": str(tmp_path / ".hub"), "HF_TOKEN_PATH": str(tmp_path / ".token")}
-        settings |= {"HF_HUB_DISABLE_TELEMETRY": True}
+        settings |= {"HF_HUB_DISABLE_TELEMETRY": True, "HF_HUB_ETAG_TIMEOUT": constants.DEFAULT_ETAG_TIMEOUT}
         for name, value in settings.items():
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setenv("HF_TOKEN", "hf_made_up")
