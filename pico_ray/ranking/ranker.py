@@ -1,6 +1,6 @@
 """The second stage, as a tagger holds it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pico_ray.console import progress
-from pico_ray.data.tokens import Windower
+from pico_ray.data.tokens import Example, Windower
 from pico_ray.model.batch import Batch
 from pico_ray.model.network import Network, Prediction
 from pico_ray.ranking.arrays import Floats, Ints
@@ -26,13 +26,13 @@ from pico_ray.vocabulary import Concept, Vocabulary
 _NAMES_AT_ONCE = 8192
 
 
-def encode_names(concepts: Sequence[Concept], network: Network, windower: Windower) -> Tensor:
+def encode_names(concepts: Sequence[Concept], network: Network, read: Callable[[list[str]], list[Example]]) -> Tensor:
     """[concepts, width], in half precision on the CPU."""
     vectors = torch.empty(len(concepts), network.encoder.width, dtype=torch.float16)
     with progress("Reading the vocabulary", len(concepts), "names") as update:
         for start in range(0, len(concepts), _NAMES_AT_ONCE):
             names = [concept.name for concept in concepts[start : start + _NAMES_AT_ONCE]]
-            vectors[start : start + len(names)] = network.name_vectors(windower(names))
+            vectors[start : start + len(names)] = network.name_vectors(read(names))
             update(start + len(names))
     return vectors
 

@@ -81,6 +81,12 @@ class Job:
             self.cache.attach(names)
             self.network.head.set_names(self.network.name_vectors(names))
 
+    def recalled(self, texts: list[str]) -> list[Example]:
+        """The texts, with the frozen layers' output where that is cached."""
+        examples = self.tagger.windower(texts)
+        self.cache.recall(examples)
+        return examples
+
     def stream(self, rank: int = 0, world: int = 1) -> Stream:
         return Stream(len(self.data.rows), self.config, self.striped, rank, world)
 

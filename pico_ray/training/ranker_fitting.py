@@ -26,6 +26,8 @@ from pico_ray.training.split import Sample
 FEWEST_RECORDS = 25
 """With fewer to learn from, the ranker only spoils the head's scores."""
 _MOST_PER_FOLD = 5000
+_FEWEST_TOKENS = 8192
+"""Of a batch. With cached states, most of the time goes to reading the head's weights once for each batch."""
 
 
 def held_out(sample: Sample, config: Config) -> Ints:
@@ -39,7 +41,7 @@ def fit_ranker(job: Job, sample: Sample) -> tuple[Ranker, list[Record], Scores]:
     torch.manual_seed(job.config.seed)
     records, folds = [record for record, _ in sample], np.array([fold for _, fold in sample])
     vocabulary, outputs = job.data.vocabulary, job.data.vocabulary.output_count
-    index, names = Index(records, vocabulary), encode_names(vocabulary.concepts, job.network, job.tagger.windower)
+    index, names = Index(records, vocabulary), encode_names(vocabulary.concepts, job.network, job.recalled)
     memory = index.memory(np.ones(len(records), bool))
     priors = estimate_priors(vocabulary, centred(names, outputs), outputs)
     per_record = max(np.mean([len(r.labels[a]) for r in records if a in r.labels] or [0]) for a in vocabulary.aspects)
@@ -74,6 +76,7 @@ def _held_out_candidates(
     network, windower, concepts = job.network.eval(), job.tagger.windower, job.data.vocabulary.concepts
     examples = windower.with_words(texts) if network.span_head else windower(texts, offsets=True)
     job.cache.attach(examples)
+    budget = max(token_budget(network.device), _FEWEST_TOKENS)
     counts, parts, done = np.array([concept.count for concept in concepts]), [], 0
 
     def find(finder: Finder, numbers: list[int]) -> Candidates:
@@ -94,7 +97,7 @@ def _held_out_candidates(
             finder = replace(whole, memory=memory, trained=trained, untrained=untrained)
             for example in examples[done : done + size]:
                 example.fold = int(fold)
-            runs = groups_within(token_budget(network.device), range(done, done + size), lambda n: len(examples[n].ids))
+            runs = groups_within(budget, range(done, done + size), lambda n: len(examples[n].ids))
             parts += parallel_map(partial(find, finder), runs, network.device)
             done += int(size)
             update(done)
