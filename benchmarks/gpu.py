@@ -1,4 +1,4 @@
-"""Check and time the CUDA path in ten minutes: its tests, the real commands, the step beside the Trainer, a profile.
+"""Check and time the CUDA path: its tests, the real commands, the step beside the Trainer, a profile.
 
 python -m benchmarks.gpu DATA [--checks tests pretrain ...]
 
@@ -6,7 +6,6 @@ It needs only all-MiniLM-L6-v2 from the Hub. BERT-base has random weights, which
 """
 
 import argparse
-import json
 import subprocess
 import sys
 import tempfile
@@ -20,7 +19,6 @@ from benchmarks.speed import step
 from benchmarks.speed.bench import Bench
 from pico_ray.config import CPU_ENCODER
 from pico_ray.data.tokens import Windower
-from pico_ray.runtime.paths import METRICS_FILE
 
 
 def tests(bench):
@@ -38,9 +36,7 @@ def pretrain(bench):
     settings = ("--encoder", encoder, "--epochs", 2, "--set", "ranker=false", *bench.settings)
     _timed(bench, "pretrain", "--data", bench.file(records), "--out", out, *settings)
 
-    rows = [json.loads(line) for line in (out / METRICS_FILE).read_text().splitlines()]
-    # The first reading includes compiling.
-    rows = [row for row in rows if "tokens_per_second" in row][1:]
+    rows = bench.speed_readings(out)[1:]  # The first includes compiling.
     examples = Windower(tokenizer, step.DEFAULTS["window"])([record.text for record in records])
     tokens = sum(len(example.ids) for example in examples) / len(examples)
     rate, waiting = (sum(row[name] for row in rows) / len(rows) for name in ("tokens_per_second", "data_wait_share"))

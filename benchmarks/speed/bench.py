@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 from pico_ray.runtime.hardware import choose_device, compute_dtype
+from pico_ray.runtime.paths import METRICS_FILE
 
 
 class Usage(NamedTuple):
@@ -46,6 +47,12 @@ class Bench:
         with open(handle, "w", encoding="utf-8") as file:
             file.writelines(json.dumps(record.fields) + "\n" for record in records)
         return path
+
+    @staticmethod
+    def speed_readings(out):
+        """The rows of a training run's metrics that give its speed."""
+        rows = map(json.loads, (out / METRICS_FILE).read_text().splitlines())
+        return [row for row in rows if "tokens_per_second" in row]
 
     @cached_property
     def tagger(self):

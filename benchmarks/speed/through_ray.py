@@ -1,14 +1,11 @@
 """`pretrain` through Ray Data, Ray Train and DeepSpeed, beside its bare step on the same cores."""
 
-import json
-
 import transformers
 
 from benchmarks.speed.step import DEFAULTS, our_steps
 from pico_ray.config import CPU_ENCODER, build_config
 from pico_ray.data.tokens import Windower
 from pico_ray.runtime.hardware import keep_freed_memory
-from pico_ray.runtime.paths import METRICS_FILE
 
 _WARM_UP = 2
 
@@ -31,8 +28,7 @@ def run(bench):
         out = bench.scratch / "tagger"
         settings = ("--encoder", CPU_ENCODER, "--set", "ranker=false", *bench.settings)
         bench.command("pretrain", "--data", bench.file(records), "--out", out, *settings)
-        rows = [json.loads(line) for line in (out / METRICS_FILE).read_text().splitlines()]
-        rows = [row for row in rows if "tokens_per_second" in row and row["step"] > _WARM_UP]
+        rows = [row for row in bench.speed_readings(out) if row["step"] > _WARM_UP]
         waits.extend(row["data_wait_share"] for row in rows)
         return tokens * sum(1 / row["tokens_per_second"] for row in rows) / len(rows)
 
