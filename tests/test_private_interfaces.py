@@ -16,6 +16,8 @@ def test_ray_core_and_data():
     assert "ConsolePopen(" in inspect.getsource(services.start_ray_process)
     assert "= select_over_utilized_shapes(" in inspect.getsource(rate_based_cluster_autoscaler)
     assert "WAIT_FOR_TASK_COMPLETION_TIMEOUT_S" in inspect.getsource(streaming_executor_state.process_completed_tasks)
+    assert "time.sleep(" in inspect.getsource(streaming_executor_state.OpState.get_output_blocking)
+    assert inspect.getsource(streaming_executor_state).count("sleep(") == 1
 
 
 def test_ray_train():

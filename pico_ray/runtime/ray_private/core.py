@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import time
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 
 from ray._private import ray_constants, services
 from ray._private.utils import get_num_cpus
@@ -37,14 +39,21 @@ def keep_data_within_limits() -> None:
 def data_polling() -> Iterator[Callable[[float], None]]:
     """Yield a function that is told how long a task takes, and has Ray Data look at its tasks 20 times in that time.
 
-    Its own ten times a second cost the command 2% of a core, however long the tasks are.
+    Its own ten times a second cost the command 2% of a core, however long the tasks are. Looking for a result 100
+    times a second costs another 1%, so that is slowed in proportion.
     """
-    shortest = streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S
+    state = streaming_executor_state
+    shortest = state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S
 
     def set_task_seconds(seconds: float) -> None:
-        streaming_executor_state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = min(max(shortest, seconds / 20), 1.0)
+        state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S = min(max(shortest, seconds / 20), 1.0)
 
+    def sleep(_: float) -> None:
+        time.sleep(state.WAIT_FOR_TASK_COMPLETION_TIMEOUT_S / 2)
+
+    state.time = SimpleNamespace(vars(time), sleep=sleep)
     try:
         yield set_task_seconds
     finally:
         set_task_seconds(0)
+        state.time = time
