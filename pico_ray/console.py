@@ -98,7 +98,10 @@ def noise_to(log: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def progress(title: str, total: int | None, unit: str) -> Iterator[Callable[..., None]]:
-    """Yield a function of the number done so far, and a note. Without a terminal, it prints a line now and then."""
+    """Yield a function of the number done so far, and a note. Without a terminal, it prints a line now and then.
+
+    After an update that is `starting`, the rate counts anew from the next one.
+    """
     global _bar
     console, outer = Console(file=_terminal or sys.stderr), _bar
     columns = (TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TextColumn("{task.fields[status]}"))
@@ -107,13 +110,15 @@ def progress(title: str, total: int | None, unit: str) -> Iterator[Callable[...,
     printed = time.monotonic()
     first: tuple[float, int] | None = None
 
-    def update(done: int, note: str = "") -> None:
+    def update(done: int, note: str = "", starting: bool = False) -> None:
         global _last_shown
         nonlocal printed, first
         # The rate counts from the first update, because what comes before it is mostly start-up.
         now = time.monotonic()
         first = first or (now, done)
         rate = (done - first[1]) / max(now - first[0], 1e-9)
+        if starting:
+            first, rate = None, 0
         status = f"{rate:,.3g} {unit}/s" if rate < 100 else f"{rate:,.0f} {unit}/s"
         status += f", {duration((total - done) / rate)} left" if total and rate else ""
         status = f"{note}, {status}" if note else status

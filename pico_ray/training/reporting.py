@@ -30,6 +30,7 @@ def reporting(job: Job, run: Run, out: Path, checkpoints: Checkpoints, interrupt
         done, epoch = event.step, event.step / stream.batches_per_epoch
         if isinstance(event, Started):
             run.rewind(done)
+            update(done, starting=True)
             if done:
                 say(f"Resuming from the checkpoint at batch {done:,} of {stream.real_batches:,}.")
             return
