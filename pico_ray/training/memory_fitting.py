@@ -66,11 +66,13 @@ class Index:
 
 
 def _ridge(words: Matrix, labels: Matrix) -> Matrix:
-    """[words, labels], without the small weights. Records are solved for in blocks, so that the cost is linear."""
+    """[words, labels], without the small weights. It is the mean over blocks of records, so the cost is linear."""
     blocks = np.array_split(np.arange(words.shape[0]), math.ceil(words.shape[0] / _RIDGE_RECORDS))
-    influence = Matrix(sparse.hstack([_influence(words[rows], labels[rows]) / len(blocks) for rows in blocks]))
-    parts = [influence[start : start + _AT_ONCE] @ words for start in range(0, labels.shape[1], _AT_ONCE)]
-    return Matrix(sparse.vstack([_without_small(part, _LEAST_WEIGHT / len(blocks)) for part in parts]).T)
+    influence = Matrix(sparse.hstack([_influence(words[rows], labels[rows]) for rows in blocks]))
+    influence.data /= len(blocks)  # Dividing the matrix would make it float64.
+    least = _LEAST_WEIGHT / math.sqrt(len(blocks))  # As the noise in their mean falls.
+    parts = (influence[start : start + _AT_ONCE] @ words for start in range(0, labels.shape[1], _AT_ONCE))
+    return Matrix(sparse.vstack([_without_small(part, least) for part in parts]).T)
 
 
 def _influence(words: Matrix, labels: Matrix) -> Matrix:
